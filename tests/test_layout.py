@@ -12,8 +12,9 @@ import torch_bayes as tb
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 LAYERS = [
-    *["checks", "targets", "batches", "files", "checkpoints", "prediction", "likelihoods"],
-    *["predicting", "kernels", "samples", "samplers", "diagnostics", "distillation", "__init__"],
+    *["checks", "targets", "batches", "randomness", "feed", "files", "checkpoints", "prediction"],
+    *["likelihoods", "predicting", "kernels", "samples", "samplers", "laplace", "diagnostics"],
+    *["running", "distillation", "__init__"],
 ]
 
 

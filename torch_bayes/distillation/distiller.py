@@ -15,15 +15,15 @@ from tqdm.auto import tqdm
 
 from ..batches import Batch, Forward, as_batch, call_model, device_of, evaluating
 from ..checks import DivergenceError, all_finite, as_count, as_seed, divergence_message
+from ..feed import Feed
 from ..likelihoods import Likelihood
 from ..predicting import predict
 from ..prediction import Prediction, summary
+from ..randomness import seeded
 from ..samplers import Sampler
 from ..samples.collecting import Thinning
-from .feed import Feed
 from .inputs import STATELESS, UnlabelledInputs
 from .objectives import cross_entropy, student_likelihood
-from .randomness import seeded
 from .teachers import ChainTeacher, Posterior, PosteriorTeacher, Teacher
 
 StudentInputs = Callable[[Any], Any]

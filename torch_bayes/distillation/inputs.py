@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, defau
 
 from ..batches import Batch, as_batch, batches, is_one_batch
 from ..checks import as_count, as_real
-from .randomness import seeded
+from ..randomness import seeded
 
 
 class NoisyInputs:

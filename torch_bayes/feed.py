@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..batches import Batch, batches, is_one_batch
-from ..checks import as_count
+from .batches import Batch, batches, is_one_batch
+from .checks import as_count
 from .randomness import seeded
 
 
