@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_bayes as tb
-from support import assert_same_bits, flat, mlp, needs_cuda, run_python, sgld, train
+from support import assert_same_bits, mlp, run_python, sgld, train
 from torch_bayes import kernels
-from torch_bayes.kernels import Rule, Update, cpu, reference, threads
+from torch_bayes.kernels import Rule, Update, cpu, reference, stream_key, stream_keys, threads
 
 RULE = Rule(kick=0.3, noise=0.7, glide=0.2, retain=0.9)
 
@@ -60,6 +60,25 @@ def test_same_bits_at_any_thread_count(kernel, momentum, set_threads):
         results.append(run(kernel, [300_001, 5, 40_000], momentum=momentum))
     for result in results[1:]:
         assert_same_bits(result, results[0])
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
+@pytest.mark.parametrize("size", [1, 10, 40_001])
+def test_each_stacked_chain_moves_as_it_would_alone(kernel, size, set_threads):
+    set_threads(3)
+    stacked = torch.randn(3, 4, size)
+    alone = stacked.clone()
+    kernel.apply([Update(*stacked, 0.1, RULE, stream_keys(5, range(2, 6), 1, stacked.device))], 9)
+    updates = [Update(*alone[:, row], 0.1, RULE, stream_key(5, 2 + row, 1)) for row in range(4)]
+    kernel.apply(updates, 9)
+    torch.testing.assert_close(stacked, alone, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
+def test_the_step_and_the_rule_may_be_tensors(kernel):
+    rule = Rule(*torch.tensor(RULE, dtype=torch.float64))
+    as_tensors = run(kernel, [100], rule=rule, step=torch.tensor(2))
+    torch.testing.assert_close(as_tensors, run(kernel, [100]), rtol=0, atol=1e-6)
 
 
 def test_same_bits_without_openmp(monkeypatch, set_threads):
@@ -117,14 +136,6 @@ def test_other_devices_get_the_reference_and_steps_wait_for_no_value():
     assert sampler.steps_taken == 2
     with pytest.raises(RuntimeError, match="no fused kernel for meta"):
         sgld(model, fused=True)
-
-
-@needs_cuda
-def test_cuda_follows_the_cpu_chain():
-    models = [mlp(), mlp().cuda()]
-    for model in models:
-        train(model, sgld(model), 10)
-    torch.testing.assert_close(flat(models[1]).cpu(), flat(models[0]), rtol=0, atol=1e-4)
 
 
 def test_import_is_light_and_threads_forks_and_a_missing_cache_are_safe():

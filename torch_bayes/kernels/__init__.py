@@ -1,30 +1,37 @@
-"""One update behind one signature, in a reference form and a fused one."""
+"""One update behind one signature, in a reference form and fused for the CPU and for CUDA."""
 
 import functools
 import importlib
 import warnings
 
+import torch
+
 from . import reference
-from .noise import stream_key
-from .update import Kernel, Rule, Update
+from .noise import stream_key, stream_keys
+from .update import Coefficient, Kernel, Rule, Update
 
-__all__ = ["Kernel", "Rule", "Update", "choose_kernel", "stream_key"]
+__all__ = ["Coefficient", "Kernel", "Rule", "Update", "choose_kernel", "stream_key", "stream_keys"]
 
-_FUSED_MODULES = {"cpu": ".cpu"}
+_REPAIRS = {"cpu": "Reinstall numba", "cuda": "Install Triton and a C compiler"}
 
 
 @functools.cache
-def choose_kernel(device_type: str, fused: bool | None) -> Kernel:
+def choose_kernel(device: torch.device | str, fused: bool | None) -> Kernel:
     """The kernel for a device: the fastest that works (None), fused or an error, or plain torch."""
-    if fused is False or (fused is None and device_type not in _FUSED_MODULES):
+    kind = torch.device(device).type
+    if fused is False or (fused is None and kind not in _REPAIRS):
         return reference.apply
-    if device_type not in _FUSED_MODULES:
-        raise RuntimeError(f"There is no fused kernel for {device_type}: pass fused=None.")
+    if kind not in _REPAIRS:
+        raise RuntimeError(f"There is no fused kernel for {kind}: pass fused=None.")
     try:
-        return importlib.import_module(_FUSED_MODULES[device_type], __name__).apply
-    except Exception as error:  # numba fails in many ways on a NumPy or platform that it lacks.
-        problem = f"The fused {device_type} kernel cannot load ({type(error).__name__}: {error})."
+        kernel: Kernel = importlib.import_module(f".{kind}", __name__).apply
+        # Triton imports on any machine, and finds out what it lacks only at its first launch.
+        position, grad = torch.zeros(2, 1, dtype=torch.float32, device=device)
+        kernel([Update(position, grad, None, 1.0, Rule(1.0, 1.0), 0)], 1)
+    except Exception as error:  # Compilers fail in many ways on a platform that they lack.
+        problem = f"The fused {kind} kernel cannot run ({type(error).__name__}: {error})."
         if fused:
-            raise RuntimeError(f"{problem} Reinstall numba, or pass fused=None.") from error
+            raise RuntimeError(f"{problem} {_REPAIRS[kind]}, or pass fused=None.") from error
         warnings.warn(f"{problem} Using plain torch, which is much slower.", stacklevel=2)
         return reference.apply
+    return kernel

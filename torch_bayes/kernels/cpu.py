@@ -21,7 +21,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import threads
-from .noise import KEY_INCREMENTS, LOW_BITS, MULTIPLIERS, ROUNDS
+from .noise import COSINE, KEY_INCREMENTS, LOW_BITS, MULTIPLIERS, ROUNDS, SINE
 from .update import Rule, Update
 
 _TILE = 256  # Elements whose noise is made at once, while their weights are being fetched.
@@ -31,18 +31,16 @@ _ELEMENTS_PER_THREAD = 2 * _CHUNK  # With fewer, waking a thread costs more than
 
 # The threads read a table with one job for each tensor, and a job of size 0 at its end.
 _JOB_FIELDS = {
-    **dict.fromkeys(("position", "grad", "momentum", "key", "step"), "Q"),
-    **dict.fromkeys(("size", "itemsize", "next_element", "diverged"), "q"),
+    **dict.fromkeys(("position", "grad", "momentum", "key", "keys", "step"), "Q"),
+    **dict.fromkeys(("chains", "size", "itemsize", "next_chunk", "diverged"), "q"),
     **dict.fromkeys(("decay", *Rule._fields), "d"),
 }
 _JOB = np.dtype(list(_JOB_FIELDS.items()))
 _JOB_BYTES = _JOB.itemsize
-_NEXT_ELEMENT, _DIVERGED = (list(_JOB_FIELDS).index(name) for name in ("next_element", "diverged"))
+_NEXT_CHUNK, _DIVERGED = (list(_JOB_FIELDS).index(name) for name in ("next_chunk", "diverged"))
 _pack_job = struct.Struct("".join(_JOB_FIELDS.values())).pack
 
-# Chebyshev interpolants in x², lowest power first, each exact to float32 rounding:
-_SINE = (0.999999996, -0.166666579, 0.00833305017, -0.000198090174, 2.60510763e-06)  # sin(x)/x
-_COSINE = (0.999999953, -0.499999048, 0.0416635732, -0.00138536295, 2.31524167e-05)  # |x| ≤ π/2
+# A Chebyshev interpolant in x², like the sine's and the cosine's:
 _ARTANH = (4.0, 1.33333631, 0.79949701, 0.59848781)  # 4·artanh(x)/x, for |x| ≤ 3 - 2√2
 _SQRT_HALF_BITS = 0x3F3504F3
 _LOW, _HALF = np.uint64(LOW_BITS), np.uint64(32)
@@ -52,16 +50,18 @@ _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 _compiled: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
 
 
-def apply(updates: Sequence[Update], step: int) -> bool:
+def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
     """Apply ``updates`` in place; see ``Kernel``."""
     jobs, written, elements = array.array("q"), [], 0
     for position, grad, momentum, decay, rule, key in updates:
         if size := position.numel():
             buffer = 0 if momentum is None else momentum.data_ptr()
             addresses = (position.data_ptr(), grad.data_ptr(), buffer)
-            jobs.frombytes(
-                _pack_job(*addresses, key, step, size, position.itemsize, 0, 0, decay, *rule)
+            keys = (
+                (key, 0, step, 1) if isinstance(key, int) else (0, key.data_ptr(), step, len(key))
             )
+            sizes = (size // keys[-1], position.itemsize)
+            jobs.frombytes(_pack_job(*addresses, *keys, *sizes, 0, 0, decay, *rule))
             written += [position] if momentum is None else [position, momentum]
             elements += size
     jobs.frombytes(bytes(_JOB_BYTES))
@@ -187,15 +187,15 @@ def _fill_with_noise(normals: Any, key: Any, step: Any, start: int) -> None:
     for i in range(pairs):
         radius = np.sqrt(squared_radii[i])
         angle = float32(int32(angle_words[i] >> 1)) * float32(math.pi * 2.0**-31)
-        cosine = _polynomial(_COSINE, angle * angle)
+        cosine = _polynomial(COSINE, angle * angle)
         normals[2 * i] = radius * (-cosine if angle_words[i] & 1 else cosine)
-        normals[2 * i + 1] = radius * angle * _polynomial(_SINE, angle * angle)
+        normals[2 * i + 1] = radius * angle * _polynomial(SINE, angle * angle)
 
 
 @_compiled
-def _move(job: Any, start: int, size: int, normals: Any, real: Any) -> None:
+def _move(job: Any, first: int, size: int, normals: Any, real: Any) -> None:
     """Apply the job's ``Rule`` to one tile, in the precision ``real``."""
-    offset = uint64(start * job.itemsize)
+    offset = uint64(first * job.itemsize)
     position = carray(_pointer(job.position + offset), size, real)
     grad = carray(_pointer(job.grad + offset), size, real)
     decay, kick, noise = real(job.decay), real(job.kick), real(job.noise)
@@ -222,21 +222,22 @@ def _move(job: Any, start: int, size: int, normals: Any, real: Any) -> None:
 
 
 @_compiled
-def _do_chunk(job: Any, chunk: int, normals: Any) -> None:
-    for start in range(chunk, min(chunk + _CHUNK, job.size), _TILE):
-        size = min(_TILE, job.size - start)
+def _do_chunk(job: Any, chain: int, chunk: int, normals: Any) -> None:
+    key = carray(_pointer(job.keys), job.chains, np.uint64)[chain] if job.keys else job.key
+    for start in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, job.size), _TILE):
+        first, size = chain * job.size + start, min(_TILE, job.size - start)
         if job.noise:
             # The forward pass left the weights in every core's cache, and taking them back is slow.
-            for offset in range(start * job.itemsize, (start + size) * job.itemsize, _CACHE_LINE):
+            for offset in range(first * job.itemsize, (first + size) * job.itemsize, _CACHE_LINE):
                 _prefetch_to_write(job.position + uint64(offset))
                 _prefetch_to_read(job.grad + uint64(offset))
                 if job.momentum:
                     _prefetch_to_write(job.momentum + uint64(offset))
-            _fill_with_noise(normals, job.key, job.step, start)
+            _fill_with_noise(normals, key, job.step, start)
         if job.itemsize == 4:
-            _move(job, start, size, normals, np.float32)
+            _move(job, first, size, normals, np.float32)
         else:
-            _move(job, start, size, normals, np.float64)
+            _move(job, first, size, normals, np.float64)
 
 
 def _work(address: Any) -> None:
@@ -247,9 +248,10 @@ def _work(address: Any) -> None:
         job = carray(_pointer(address), 1, _JOB)[0]
         if job.size == 0:
             return
-        chunk = _fetch_and_add(address + uint64(8 * _NEXT_ELEMENT), _CHUNK)
-        if chunk < job.size:
-            _do_chunk(job, chunk, normals)
+        claimed = _fetch_and_add(address + uint64(8 * _NEXT_CHUNK), 1)
+        chain, chunk = divmod(claimed, (job.size + _CHUNK - 1) // _CHUNK)
+        if chain < job.chains:
+            _do_chunk(job, chain, chunk, normals)
         else:
             address += uint64(_JOB_BYTES)
 

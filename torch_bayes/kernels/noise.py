@@ -23,14 +23,19 @@ ROUNDS = 7  # Philox's authors found that seven rounds pass all of TestU01's Big
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
 LOW_BITS = 0xFFFFFFFF
+# The fused kernels' Chebyshev interpolants in x², lowest power first, exact to float32 rounding.
+SINE = (0.999999996, -0.166666579, 0.00833305017, -0.000198090174, 2.60510763e-06)  # sin(x)/x
+COSINE = (0.999999953, -0.499999048, 0.0416635732, -0.00138536295, 2.31524167e-05)  # |x| ≤ π/2
 
 Word = TypeVar("Word", int, Tensor)
 
 
-def philox(counter: tuple[Word, Word, Word, Word], key: int) -> tuple[Word, Word, Word, Word]:
+def philox(
+    counter: tuple[Word, Word, Word, Word], key: Word | int
+) -> tuple[Word, Word, Word, Word]:
     """Philox4x32-7 on 32-bit words held in Python integers or int64 tensors."""
     c0, c1, c2, c3 = counter
-    key_low, key_high = key & LOW_BITS, key >> 32
+    key_low, key_high = key & LOW_BITS, (key >> 32) & LOW_BITS
     for _ in range(ROUNDS):
         # An int64 product may wrap to a negative number; its 64 bits are right all the same.
         first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
@@ -50,15 +55,30 @@ def stream_key(seed: int, chain: int, parameter: int) -> int:
     return low | high << 32
 
 
+def stream_keys(seed: int, chains: range, parameter: int, device: torch.device) -> Tensor:
+    """The keys of several chains, as the bits of an int64 tensor."""
+    keys = [stream_key(seed, chain, parameter) for chain in chains]
+    return torch.tensor(keys, dtype=torch.uint64, device=device).view(torch.int64)
+
+
 def keyed_normal(
-    key: int, step: int, count: int, *, start: int = 0, device: torch.device | None = None
+    key: int | Tensor,
+    step: int | Tensor,
+    count: int,
+    *,
+    start: int = 0,
+    device: torch.device | None = None,
 ) -> Tensor:
-    """The standard normals of elements ``start`` to ``start + count`` of a stream at one step."""
+    """The standard normals of elements ``start`` to ``start + count`` of a stream at one step.
+
+    Several keys give a row each.
+    """
     quads = torch.arange(start // 4, (start + count + 3) // 4, device=device)
-    step_low, step_high = quads.new_full((), step & LOW_BITS), quads.new_full((), step >> 32)
-    words = philox((quads & LOW_BITS, quads >> 32, step_low, step_high), key)
+    zero = quads.new_zeros(())
+    counter = (quads & LOW_BITS, quads >> 32, zero + (step & LOW_BITS), zero + (step >> 32))
+    words = philox(counter, key if isinstance(key, int) else key.unsqueeze(1))
     normals = (*_box_muller(*words[:2]), *_box_muller(*words[2:]))
-    return torch.stack(normals, dim=1).flatten().narrow(0, start % 4, count)
+    return torch.stack(normals, dim=-1).flatten(-2).narrow(-1, start % 4, count)
 
 
 def _box_muller(radius_word: Tensor, angle_word: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,35 +3,46 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .noise import keyed_normal
-from .update import Update
+from .update import Coefficient, Update
 
 # Philox takes about 40 bytes of temporaries an element, so large tensors go in slices.
 _SLICE = 1 << 22
 
 
 @torch.no_grad()
-def apply(updates: Sequence[Update], step: int) -> bool:
+def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
     """Apply ``updates`` in place; see ``Kernel``."""
     for update in updates:
-        for start in range(0, update.position.numel(), _SLICE):
-            _apply_to_slice(update, step, start)
+        width = max(1, _SLICE // update.chains)
+        for start in range(0, update.position.numel() // update.chains, width):
+            _apply_to_slice(update, step, slice(start, start + width))
     return all(u.position.isfinite().all() for u in updates if u.position.is_cpu)
 
 
-def _apply_to_slice(update: Update, step: int, start: int) -> None:
-    rule, part = update.rule, slice(start, start + _SLICE)
-    position = update.position.view(-1)[part]
-    push = update.grad.view(-1)[part].add(position, alpha=update.decay).mul_(-rule.kick)
+def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
+    def sliced(tensor: Tensor) -> Tensor:
+        return tensor.view(update.chains, -1)[:, part]
+
+    rule, position = update.rule, sliced(update.position)
+    push = sliced(update.grad).add(position, alpha=update.decay).mul_(-rule.kick)
     noise = position.new_zeros(())
-    if rule.noise:
-        noise = keyed_normal(update.key, step, len(position), start=start, device=position.device)
+    if isinstance(rule.noise, Tensor) or rule.noise:
+        count, device = position.shape[1], position.device
+        noise = keyed_normal(update.key, step, count, start=part.start, device=device)
 
     if update.momentum is None:
-        position.add_(push.add_(noise, alpha=rule.noise))
+        position.add_(_add_scaled(push, noise, rule.noise))
     else:
-        momentum = update.momentum.view(-1)[part]
+        momentum = sliced(update.momentum)
         kicked = push.add_(momentum)
-        momentum.copy_(kicked).mul_(rule.retain).add_(noise, alpha=rule.noise)
-        position.add_(kicked.add_(momentum), alpha=rule.glide)
+        _add_scaled(momentum.copy_(kicked).mul_(rule.retain), noise, rule.noise)
+        _add_scaled(position, kicked.add_(momentum), rule.glide)
+
+
+def _add_scaled(total: Tensor, term: Tensor, factor: Coefficient) -> Tensor:
+    if isinstance(factor, Tensor):  # As alpha it would be read on the host.
+        return total.addcmul_(term, factor)
+    return total.add_(term, alpha=factor)

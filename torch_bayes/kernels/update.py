@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+Coefficient = float | Tensor
+"""A number, or a 0-d tensor on the weights' device, which a CUDA graph reads at each replay."""
+
 
 class Rule(NamedTuple):
     """The coefficients of an update. With g = grad + decay·θ and z standard normal:
@@ -13,10 +16,10 @@ class Rule(NamedTuple):
     with momentum p    p ← p - kick·g;  θ ← θ + glide·p;  p ← retain·p + noise·z;  θ ← θ + glide·p
     """
 
-    kick: float
-    noise: float
-    glide: float = 0.0
-    retain: float = 0.0
+    kick: Coefficient
+    noise: Coefficient
+    glide: Coefficient = 0.0
+    retain: Coefficient = 0.0
 
 
 class Update(NamedTuple):
@@ -30,11 +33,16 @@ class Update(NamedTuple):
     momentum: Tensor | None
     decay: float
     rule: Rule
-    key: int
+    #: The noise's key; or, for chains stacked on the first axis, their ``stream_keys``.
+    key: int | Tensor
+
+    @property
+    def chains(self) -> int:
+        return 1 if isinstance(self.key, int) else self.key.numel()
 
 
-Kernel = Callable[[Sequence[Update], int], bool]
-"""Applies updates in place with the noise of the given step.
+Kernel = Callable[[Sequence[Update], int | Tensor], bool]
+"""Applies updates in place with the noise of the given step, a number or a 0-d int64 tensor.
 
 Returns False if it saw a position that is not finite. It looks only where that needs no wait for
 a device, so True promises nothing off the CPU.

@@ -51,7 +51,8 @@ class Sampler(torch.optim.Optimizer):
     @property
     def steps_taken(self) -> int:
         """The number of steps so far, including those before a checkpoint."""
-        return max((state.get("step", 0) for state in self.state.values()), default=0)
+        # A count that lives on a GPU is one shared tensor, and so is read once.
+        return max(map(int, {state.get("step", 0) for state in self.state.values()}), default=0)
 
     @property
     def diverged_at(self) -> int | None:
@@ -102,7 +103,8 @@ class Sampler(torch.optim.Optimizer):
 
         def check(_: torch.optim.Optimizer, source: dict[str, Any]) -> dict[str, Any]:
             loaded.update(self._matched_state(source))
-            return {**source, "state": {}}
+            pairs = zip(self.param_groups, source["param_groups"], strict=True)
+            return {**source, "state": {}, "param_groups": [groups.restored(*p) for p in pairs]}
 
         def restore(_: torch.optim.Optimizer) -> None:
             self.state.update(loaded)
@@ -158,6 +160,7 @@ class Sampler(torch.optim.Optimizer):
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if not (saved := source["state"].get(index)):
                     continue
+                saved = saved | {"step": int(saved.get("step", 0))}
                 tensors = {key: value for key, value in saved.items() if torch.is_tensor(value)}
                 if (kept := tensors.keys() - {"master"}) != set(self.buffer_names):
                     raise ValueError(foreign.format(f"its buffers are {sorted(kept)}"))

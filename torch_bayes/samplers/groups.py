@@ -45,6 +45,19 @@ def learning_rate(group: Group) -> float:
     return as_real("lr", group["lr"], hint="Has a scheduler run past its last step?")
 
 
+def lr_on_device(group: Group) -> Tensor | None:
+    """The group's lr if it lives on an accelerator, where reading it would stall the host."""
+    lr = group["lr"]
+    return lr if isinstance(lr, Tensor) and not lr.is_cpu else None
+
+
+def restored(group: Group, saved: Group) -> Group:
+    """The saved settings. An lr that lives on a GPU stays there, wherever the file put it."""
+    if (lr := lr_on_device(group)) is None:
+        return saved
+    return saved | {"lr": torch.as_tensor(saved["lr"], dtype=lr.dtype, device=lr.device)}
+
+
 def num_data(group: Group) -> int:
     return as_count("num_data", group["num_data"], least=1, hint=NUM_DATA_HINT)
 

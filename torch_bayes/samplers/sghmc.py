@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..checks import as_real
-from ..kernels import Rule
+from ..kernels import Coefficient, Rule
 from .groups import REQUIRED, Group
-from .stochastic_gradient import StochasticGradientSampler
+from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
 class SGHMC(StochasticGradientSampler):
@@ -78,9 +78,9 @@ class SGHMC(StochasticGradientSampler):
     def _checked_settings(self, group: Group) -> Group:
         return super()._checked_settings(group) | {"momentum": _momentum(group)}
 
-    def _rule(self, group: Group, lr: float, num_data: int, temperature: float) -> Rule:
+    def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         momentum = _momentum(group)
-        h = math.sqrt(2 * lr / (num_data * (1 + momentum)))
+        h = sqrt(2 * lr / (num_data * (1 + momentum)))
         noise = math.sqrt(temperature * (1 - momentum**2))
         return Rule(kick=h * num_data, noise=noise, glide=h / 2, retain=momentum)
 

@@ -1,13 +1,11 @@
 """Stochastic gradient Langevin dynamics."""
 
-import math
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..kernels import Rule
+from ..kernels import Coefficient, Rule
 from .groups import REQUIRED, Group
-from .stochastic_gradient import StochasticGradientSampler
+from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
 class SGLD(StochasticGradientSampler):
@@ -21,7 +19,8 @@ class SGLD(StochasticGradientSampler):
 
     Args:
         params: Parameters, or groups of them. A group may override any setting below.
-        lr: The learning rate, as in ``torch.optim.SGD``. The paper's step is ε = 2·lr/N.
+        lr: The learning rate, as in ``torch.optim.SGD``. The paper's step is ε = 2·lr/N. With
+            a tensor on the GPU, ``step`` can be captured in a CUDA graph.
         num_data: N, the number of examples (or tokens) in the training set. Required.
         weight_decay: As in ``torch.optim.SGD``. Pass 0 if the loss already holds the prior.
         prior_precision: The same prior, spelled as 1/variance: weight_decay·N. A number, or a
@@ -73,5 +72,5 @@ class SGLD(StochasticGradientSampler):
         """The integrator's step, lr (the largest, if groups differ)."""
         return self._largest_lr()
 
-    def _rule(self, group: Group, lr: float, num_data: int, temperature: float) -> Rule:
-        return Rule(kick=lr, noise=math.sqrt(2 * lr * temperature / num_data))
+    def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
+        return Rule(kick=lr, noise=sqrt(2 * lr * temperature / num_data))

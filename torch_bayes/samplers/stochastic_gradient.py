@@ -1,24 +1,36 @@
 """The step that stochastic-gradient samplers share: gather tensors, and hand them to a kernel."""
 
+import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from ..checks import divergence_message
-from ..kernels import Kernel, Rule, Update, choose_kernel, stream_key
+from ..kernels import Coefficient, Kernel, Rule, Update, choose_kernel, stream_key
 from . import groups
 from .base import Loss, Sampler
 from .groups import Group
 
 
+def sqrt(value: Coefficient) -> Coefficient:
+    return value.sqrt() if isinstance(value, Tensor) else math.sqrt(value)
+
+
+class _Move(NamedTuple):
+    param: Tensor
+    state: dict[str, Any]
+    kernel: Kernel
+    update: Update
+
+
 class StochasticGradientSampler(Sampler):
     """A sampler whose step is one kernel update, with coefficients given by ``_rule``."""
 
-    def _rule(self, group: Group, lr: float, num_data: int, temperature: float) -> Rule:
+    def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         raise NotImplementedError
 
     def _checked_settings(self, group: Group) -> Group:
@@ -26,7 +38,7 @@ class StochasticGradientSampler(Sampler):
             raise ValueError(f"fused must be None, True or False, but is {group['fused']!r}.")
         if group["fused"]:
             for param in group.get("params", ()):
-                choose_kernel(param.device.type, True)
+                choose_kernel(param.device, True)
         return super()._checked_settings(group)
 
     def _largest_lr(self) -> float:
@@ -45,49 +57,107 @@ class StochasticGradientSampler(Sampler):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._advance(self.steps_taken + 1)
+        self._advance()
         return loss
 
-    def _advance(self, step: int) -> None:
-        # Gathering comes first, so that a bad setting in any group leaves every weight as it was.
-        updates: defaultdict[Kernel, list[Update]] = defaultdict(list)
-        moved: list[tuple[Tensor, Tensor, dict[str, Any]]] = []
-        first_index = 0
+    def rules(self) -> list[Rule]:
+        """Each group's coefficients, from its settings as they are now."""
+        return [self._rule_at(group, groups.learning_rate(group)) for group in self.param_groups]
+
+    def move(
+        self, rules: Sequence[Rule], step: int | Tensor, keys: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        """The update alone, for loops that plan their steps ahead: no hook, count or check.
+
+        Args:
+            rules: What ``rules`` gave for this step, as numbers or as tensors on the device.
+            step: The step's number, which keys its noise.
+            keys: The ``stream_keys`` of parameters that hold several chains on their first axis.
+        """
+        self._apply(self._gather(rules, keys), step)
+
+    def set_steps_taken(self, count: int) -> None:
+        """Record the steps that ``move`` has made."""
+        for state in self.state.values():
+            state["step"] = count
+
+    def _rule_at(self, group: Group, lr: Coefficient) -> Rule:
+        return self._rule(group, lr, groups.num_data(group), groups.temperature(group))
+
+    def _advance(self) -> None:
+        rules: list[Rule | None] = []
+        count_on = None
         for group in self.param_groups:
-            lr = groups.learning_rate(group)
-            rule = self._rule(group, lr, groups.num_data(group), groups.temperature(group))
+            if (lr := groups.lr_on_device(group)) is not None:
+                rules.append(self._rule_at(group, lr.double().clamp(min=0).reshape(())))
+                count_on = lr.device
+            else:
+                rule = self._rule_at(group, rate := groups.learning_rate(group))
+                rules.append(rule if rate > 0 else None)
+        # Gathering comes first, so that a bad setting in any group leaves every weight as it was.
+        if not (moves := self._gather(rules)):
+            return
+        step = self._count_step(count_on, moves[0].param.is_cuda)
+        finite = self._apply(moves, step)
+        for move in moves:
+            move.state["step"] = step
+        if finite:
+            for state in self.state.values():
+                state.pop("diverged_at", None)
+        elif self.diverged_at is None:
+            moves[0].state["diverged_at"] = int(step)
+            warnings.warn(divergence_message(int(step)), RuntimeWarning, stacklevel=4)
+
+    def _count_step(self, device: torch.device | None, is_cuda: bool) -> int | Tensor:
+        """This step's number. It lives on the device if lr does, so that a CUDA graph counts on."""
+        if device is not None:
+            for state in self.state.values():
+                if isinstance(state["step"], Tensor):
+                    return state["step"].add_(1)
+        if is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "Each replay of this CUDA graph would draw the same noise. Build the sampler with "
+                'lr=torch.tensor(lr, device="cuda"), which keeps its step count on the GPU too, '
+                "and take one step before capturing."
+            )
+        if (step := self.steps_taken + 1) == 1:
+            self._record_origin()
+        return step if device is None else torch.full((), step, device=device)
+
+    def _gather(
+        self, rules: Sequence[Rule | None], keys: Mapping[Tensor, Tensor] | None = None
+    ) -> list[_Move]:
+        moves, first_index = [], 0
+        for group, rule in zip(self.param_groups, rules, strict=True):
             decay = groups.weight_decay(group)
             for index, param in enumerate(group["params"], first_index):
                 if (grad := param.grad) is None:
                     self._note_missing_gradient(param)
                     continue
                 state = self._state_of(param)
-                if lr > 0:
-                    key = stream_key(group["seed"], group["chain"], index)
+                if rule is not None:
+                    key = keys[param] if keys else stream_key(group["seed"], group["chain"], index)
                     momentum = state.get("momentum")
                     if _is_ready(param, grad, momentum) and isinstance(decay, float):
                         update = Update(param, grad, momentum, decay, rule, key)
                     else:
                         update = Update(*_converted(param, grad, state, decay), rule, key)
-                    device = "cpu" if param.is_cpu else param.device.type  # The first is quicker.
-                    updates[choose_kernel(device, group["fused"])].append(update)
-                    moved.append((param, update.position, state))
+                    device = "cpu" if param.is_cpu else param.device  # The first is quicker.
+                    moves.append(_Move(param, state, choose_kernel(device, group["fused"]), update))
             first_index += len(group["params"])
+        return moves
 
-        if step == 1 and moved:
-            self._record_origin()
+    def _apply(self, moves: list[_Move], step: int | Tensor) -> bool:
+        """Returns False if a kernel saw a position that is not finite."""
+        updates: defaultdict[Kernel, list[Update]] = defaultdict(list)
+        for move in moves:
+            updates[move.kernel].append(move.update)
         finite = [kernel(batch, step) for kernel, batch in updates.items()]
-        for param, position, state in moved:
-            if position is not param:
-                param.detach().copy_(position)
-            state["step"] = step
+        for param, _, _, update in moves:
+            if update.position is not param:
+                param.detach().copy_(update.position)
         torch.clear_autocast_cache()  # Or an enclosing autocast block would keep the old weights.
-        if all(finite):
-            for state in self.state.values():
-                state.pop("diverged_at", None)
-        elif self.diverged_at is None:
-            moved[0][2]["diverged_at"] = step
-            warnings.warn(divergence_message(step), RuntimeWarning, stacklevel=4)
+        return all(finite)
 
     def _state_of(self, param: Tensor) -> dict[str, Any]:
         state = self.state[param]
@@ -98,13 +168,14 @@ class StochasticGradientSampler(Sampler):
         return state
 
     def _note_missing_gradient(self, param: Tensor) -> None:
-        has_moved = self.state.get(param, {}).get("step")
+        step = self.state.get(param, {}).get("step")
+        has_moved = isinstance(step, Tensor) or step
         if has_moved and param.requires_grad and any(p.grad is not None for p in self.state):
             warnings.warn(
                 "A parameter that is being sampled has no gradient in this step. It is skipped, as "
                 "in SGD, so its prior and noise act too rarely and its posterior comes out too "
                 "narrow. Call zero_grad(set_to_none=False), or set its requires_grad to False.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
 
@@ -152,10 +223,8 @@ def _like(position: Tensor, tensor: Tensor) -> Tensor:
 
 def _master_copy(param: Tensor, state: dict[str, Any]) -> Tensor:
     """A 16-bit parameter in float32, where a step is not lost to rounding."""
-    master = param.float()
-    if "master" in state:
-        kept = _like(master, state["master"])
-        # Wherever the parameter is no longer the rounded copy, the user has set it.
-        master = torch.where(kept.to(param.dtype) == param, kept, master)
-    state["master"] = master.contiguous()
-    return state["master"]
+    widened = param.float()
+    state["master"] = master = _like(widened, state.get("master", widened))
+    # Wherever the parameter is no longer the rounded copy, the user has set it. In place, because
+    # a CUDA graph goes on using the tensor that it captured.
+    return torch.where(master.to(param.dtype) == param, master, widened, out=master)

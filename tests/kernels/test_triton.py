@@ -1,0 +1,123 @@
+"""The Triton kernel against the reference: on a GPU, or else in Triton's interpreter."""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import assert_same_bits
+from torch_bayes.kernels import Rule, Update, reference, stream_key, stream_keys
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+RULE = Rule(kick=0.3, noise=0.7, glide=0.2, retain=0.9)
+needs_triton = pytest.mark.skipif(
+    not (INTERPRETED or torch.cuda.is_available()),
+    reason="needs a CUDA device; test_in_the_interpreter runs this without one",
+)
+with_and_without_momentum = pytest.mark.parametrize("momentum", [False, True])
+
+
+@pytest.fixture
+def kernel():
+    return importlib.import_module("torch_bayes.kernels.cuda")
+
+
+def run(kernel, sizes, *, dtype=torch.float32, momentum=True, rule=RULE, key=7, step=2, margin=4):
+    """Every tensor afterwards, with a margin on each side that the kernel must not touch."""
+    generator = torch.Generator().manual_seed(0)
+    blocks = [
+        [torch.randn(size + 2 * margin, dtype=dtype, generator=generator).to(DEVICE) for _ in "xgp"]
+        for size in sizes
+    ]
+    inner = [[tensor[margin:-margin] for tensor in block] for block in blocks]
+    updates = [
+        Update(x, g, p if momentum else None, 0.1, rule, key ^ index)
+        for index, (x, g, p) in enumerate(inner)
+    ]
+    kernel.apply(updates, step)
+    return blocks
+
+
+def assert_matches_reference(kernel, sizes, tolerance=3e-6, **options):
+    actual, expected = run(kernel, sizes, **options), run(reference, sizes, **options)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is the interpreted run")
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_in_the_interpreter():
+    # Triton reads the variable when it is imported, so this takes a process of its own.
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "passed, 1 skipped" in done.stdout
+
+
+@needs_triton
+@with_and_without_momentum
+@pytest.mark.parametrize("margin", [4, 5], ids=["aligned", "unaligned"])
+def test_every_size_matches_the_reference(kernel, momentum, margin):
+    sizes = [0, 1, 3, 4, 1023, 1024, 1028, 2051]
+    assert_matches_reference(kernel, sizes, momentum=momentum, margin=margin)
+
+
+@needs_triton
+@pytest.mark.parametrize(("key", "step"), [(0, 1), (2**64 - 1, 2**63), (2**63 + 5, 2**32 + 3)])
+def test_keys_and_steps_keep_all_their_bits(kernel, key, step):
+    assert_matches_reference(kernel, [40], key=key, step=step)
+
+
+@needs_triton
+@with_and_without_momentum
+def test_float64_keeps_its_precision(kernel, momentum):
+    options = {"dtype": torch.float64, "momentum": momentum}
+    assert_matches_reference(kernel, [1030], **options)
+    assert_matches_reference(kernel, [1030], 1e-14, rule=RULE._replace(noise=0.0), **options)
+
+
+@needs_triton
+def test_forty_tensors_take_two_launches(kernel, monkeypatch):
+    launches, launch = [], kernel._launch
+    monkeypatch.setattr(kernel, "_launch", lambda *job: launches.append(launch(*job)))
+    assert_matches_reference(kernel, range(1, 41))
+    assert len(launches) == 2
+
+
+@needs_triton
+def test_tensors_of_different_kinds_keep_their_own_settings(kernel):
+    def moved(kernel):
+        kinds = [(torch.float32, 0.1, RULE), (torch.float32, 0.5, RULE)]
+        kinds += [(torch.float32, 0.1, Rule(0.1, 0.2, 0.3, 0.4)), (torch.float64, 0.1, RULE)]
+        tensors = [torch.ones(3, 6, dtype=dtype, device=DEVICE) for dtype, _, _ in kinds]
+        updates = [Update(*t, *kind[1:], 3) for t, kind in zip(tensors, kinds, strict=True)]
+        kernel.apply(updates, 1)
+        return tensors
+
+    torch.testing.assert_close(moved(kernel), moved(reference), rtol=0, atol=3e-6)
+
+
+@needs_triton
+def test_the_step_and_the_rule_may_live_on_the_device(kernel):
+    rule = Rule(*torch.tensor(RULE, dtype=torch.float64, device=DEVICE))
+    on_device = run(kernel, [100], rule=rule, step=torch.tensor(2, device=DEVICE))
+    assert_same_bits(on_device, run(kernel, [100]))
+
+
+@needs_triton
+@pytest.mark.parametrize("size", [10, 1028])
+def test_each_stacked_chain_moves_as_it_would_alone(kernel, size):
+    stacked = torch.randn(3, 3, size, device=DEVICE)
+    alone = stacked.clone()
+    kernel.apply([Update(*stacked, 0.1, RULE, stream_keys(5, range(2, 5), 1, DEVICE))], 9)
+    updates = [Update(*alone[:, row], 0.1, RULE, stream_key(5, 2 + row, 1)) for row in range(3)]
+    reference.apply(updates, 9)
+    torch.testing.assert_close(stacked, alone, rtol=0, atol=3e-6)

@@ -1,0 +1,237 @@
+"""The fused CUDA kernel, in Triton: noise and update in one pass, for many tensors in one launch.
+
+A launch's tensors are described in its arguments and not in a table on the device. So a step copies
+nothing from the host, and a CUDA graph that captures it holds all that it needs.
+"""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import noise
+from .update import Coefficient, Update
+
+_SLOTS = (1, 8, 32)  # Tensors in a launch. Each of these sizes is compiled when first needed.
+_QUADS, _WARPS = 256, 4  # A program updates this many groups of four elements.
+_REALS = {torch.float32: tl.float32, torch.float64: tl.float64}
+
+_ROUNDS = tl.constexpr(noise.ROUNDS)
+_MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, noise.MULTIPLIERS)
+_INCREMENT_0, _INCREMENT_1 = map(tl.constexpr, noise.KEY_INCREMENTS)
+_SINE, _COSINE = tl.constexpr(noise.SINE), tl.constexpr(noise.COSINE)
+_ANGLE_UNIT = tl.constexpr(math.pi * 2.0**-31)
+_TAG = tl.constexpr(1 << 62 | 1)
+
+
+def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
+    """Apply ``updates`` in place; see ``Kernel``."""
+    alike = defaultdict(list)
+    for update in updates:
+        if (position := update.position).numel():
+            kind = position.device, position.dtype, update.momentum is None, type(update.key)
+            alike[*kind, update.decay, id(update.rule)].append(update)
+    for batch in alike.values():
+        with torch.cuda.device_of(batch[0].position):
+            for start in range(0, len(batch), _SLOTS[-1]):
+                _launch(batch[start : start + _SLOTS[-1]], step)
+    # Autograd cannot see writes through a pointer, and would reuse a stale graph without a word.
+    written = [t for u in updates for t in (u.position, u.momentum) if t is not None]
+    torch.autograd.graph.increment_version(written)
+    return True
+
+
+def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
+    jobs, programs = [], 0
+    for update in updates:
+        position, grad, momentum, _, _, key = update
+        size = position.numel() // update.chains
+        addresses = (0 if t is None else t.data_ptr() for t in (position, grad, momentum))
+        key = key if isinstance(key, int) else key.data_ptr()
+        job = (programs, size, *addresses, key & noise.LOW_BITS, key >> 32)
+        jobs.append([_tagged(word) for word in job])
+        programs += update.chains * -(-size // (4 * _QUADS))
+    slots = next(count for count in _SLOTS if count >= len(jobs))
+    jobs += [[_tagged(programs)] * len(jobs[0])] * (slots - len(jobs))  # No program reaches these.
+
+    first = updates[0]
+    _update[(programs,)](
+        *zip(*jobs, strict=True),
+        step,
+        *map(_passed, (first.decay, *first.rule)),
+        REAL=_REALS[first.position.dtype],
+        MOMENTUM=first.momentum is not None,
+        STACKED=isinstance(first.key, Tensor),
+        QUADS=_QUADS,
+        num_warps=_WARPS,
+    )
+
+
+def _tagged(word: int) -> int:
+    """An odd int64. Triton compiles anew for each pattern of widths and factors in a tuple."""
+    return word << 1 | _TAG.value
+
+
+def _passed(coefficient: Coefficient) -> int | Tensor:
+    """A number goes as its 64 bits, since Triton would round a float to 32."""
+    if isinstance(coefficient, Tensor):
+        return coefficient
+    return struct.unpack("q", struct.pack("d", coefficient))[0]
+
+
+@triton.jit
+def _pick(words: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    word = words[0]
+    for other in tl.static_range(1, len(words)):
+        word = tl.where(slot == other, words[other], word)
+    return (word ^ _TAG) >> 1
+
+
+@triton.jit
+def _coefficient(passed: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    if passed.dtype.is_ptr():
+        value = tl.load(passed)
+    else:
+        value = passed.to(tl.int64).to(tl.float64, bitcast=True)
+    return value.to(REAL)
+
+
+@triton.jit
+def _halves(number: tl.tensor) -> tl.tuple:
+    number = number.to(tl.uint64)
+    return number.to(tl.uint32), (number >> 32).to(tl.uint32)
+
+
+@triton.jit
+def _philox(quads: tl.tensor, step: tl.tensor, key: tl.tensor) -> tl.tuple:
+    c0, c1 = _halves(quads)
+    c2, c3 = _halves(step)
+    key_low, key_high = _halves(key)
+    for _ in tl.static_range(_ROUNDS):
+        first_low, first_high = _halves(c0.to(tl.uint64) * _MULTIPLIER_0)
+        second_low, second_high = _halves(c2.to(tl.uint64) * _MULTIPLIER_1)
+        c0, c2 = second_high ^ c1 ^ key_low, first_high ^ c3 ^ key_high
+        c1, c3 = second_low, first_low
+        key_low = (key_low.to(tl.uint64) + _INCREMENT_0).to(tl.uint32)
+        key_high = (key_high.to(tl.uint64) + _INCREMENT_1).to(tl.uint32)
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def _quartic(C: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return C[0] + x * (C[1] + x * (C[2] + x * (C[3] + x * C[4])))
+
+
+@triton.jit
+def _box_muller(radius_word: tl.tensor, angle_word: tl.tensor) -> tl.tuple:
+    uniform = ((radius_word >> 1).to(tl.float32) + 0.5) * 2.0**-31
+    radius = tl.sqrt(-2 * tl.log(uniform))
+    angle = (angle_word.to(tl.int32, bitcast=True) >> 1).to(tl.float32) * _ANGLE_UNIT
+    cosine, sine = _quartic(_COSINE, angle * angle), angle * _quartic(_SINE, angle * angle)
+    return radius * tl.where((angle_word & 1) == 1, -cosine, cosine), radius * sine
+
+
+@triton.jit
+def _normals(quads: tl.tensor, step: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """As ``noise.keyed_normal``, for the four elements of each quad."""
+    c0, c1, c2, c3 = _philox(quads, step, key)
+    z0, z1 = _box_muller(c0, c1)
+    z2, z3 = _box_muller(c2, c3)
+    return tl.join(tl.join(z0, z2), tl.join(z1, z3)).reshape(4 * quads.shape[0])
+
+
+@triton.jit
+def _move(
+    addresses: tl.tuple,
+    first: tl.tensor,
+    count: tl.tensor,
+    step: tl.tensor,
+    key: tl.tensor,
+    coefficients: tl.tuple,
+    REAL: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    QUADS: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    """Apply the ``Rule`` to ``count`` elements, of which the first is the stream's ``first``."""
+    position = addresses[0].to(tl.pointer_type(REAL))
+    grad = addresses[1].to(tl.pointer_type(REAL))
+    momentum = addresses[2].to(tl.pointer_type(REAL))
+    offsets = tl.arange(0, 4 * QUADS)
+    if WHOLE:  # Lets the compiler move 16 bytes at a time.
+        position, grad = tl.multiple_of(position, 16), tl.multiple_of(grad, 16)
+        momentum, count = tl.multiple_of(momentum, 16), count // 4 * 4
+    inside = offsets < count
+
+    decay, kick, spread, glide, retain = coefficients
+    theta = tl.load(position + offsets, inside)
+    push = -kick * (tl.load(grad + offsets, inside) + decay * theta)
+    if MOMENTUM:
+        push += tl.load(momentum + offsets, inside)
+    jolt = spread * _normals(first // 4 + tl.arange(0, QUADS), step, key).to(REAL)
+    # Increments are summed before they meet θ, where a small one would be lost to rounding.
+    if MOMENTUM:
+        refreshed = retain * push + jolt
+        tl.store(momentum + offsets, refreshed, inside)
+        tl.store(position + offsets, theta + glide * (push + refreshed), inside)
+    else:
+        tl.store(position + offsets, theta + (push + jolt), inside)
+
+
+@triton.jit(do_not_specialize=["step", "decay", "kick", "spread", "glide", "retain"])
+def _update(
+    first_programs: tl.tuple,
+    sizes: tl.tuple,
+    positions: tl.tuple,
+    grads: tl.tuple,
+    momenta: tl.tuple,
+    key_lows: tl.tuple,
+    key_highs: tl.tuple,
+    step: tl.tensor,
+    decay: tl.tensor,
+    kick: tl.tensor,
+    spread: tl.tensor,
+    glide: tl.tensor,
+    retain: tl.tensor,
+    REAL: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    STACKED: tl.constexpr,
+    QUADS: tl.constexpr,
+) -> None:
+    """Each program finds its tensor, its chain and its stretch of that chain's elements."""
+    program, slot = tl.program_id(0), 0
+    for other in tl.static_range(1, len(first_programs)):
+        slot += (program >= (first_programs[other] >> 1).to(tl.int32)).to(tl.int32)
+    program -= _pick(first_programs, slot).to(tl.int32)
+    size = _pick(sizes, slot)
+    key = _pick(key_lows, slot) | _pick(key_highs, slot) << 32
+    skipped = 0
+    if STACKED:
+        programs_a_chain = ((size + 4 * QUADS - 1) // (4 * QUADS)).to(tl.int32)
+        chain, program = program // programs_a_chain, program % programs_a_chain
+        key, skipped = tl.load(key.to(tl.pointer_type(tl.int64)) + chain), chain * size
+    if step.dtype.is_ptr():
+        step = tl.load(step)
+
+    first = program.to(tl.int64) * (4 * QUADS)
+    count = tl.minimum(size - first, 4 * QUADS).to(tl.int32)
+    offset = (skipped + first) * (REAL.primitive_bitwidth // 8)
+    position, grad = _pick(positions, slot) + offset, _pick(grads, slot) + offset
+    momentum = _pick(momenta, slot) + offset if MOMENTUM else position
+    addresses = position, grad, momentum
+    coefficients = (
+        _coefficient(decay, REAL),
+        _coefficient(kick, REAL),
+        _coefficient(spread, REAL),
+        _coefficient(glide, REAL),
+        _coefficient(retain, REAL),
+    )
+    if ((position | grad | momentum) % 16 == 0) & (count % 4 == 0):
+        _move(addresses, first, count, step, key, coefficients, REAL, MOMENTUM, QUADS, True)
+    else:
+        _move(addresses, first, count, step, key, coefficients, REAL, MOMENTUM, QUADS, False)
