@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 LAYERS = [
     *["checks", "targets", "batches", "randomness", "feed", "files", "checkpoints", "prediction"],
-    *["likelihoods", "predicting", "kernels", "samples", "samplers", "laplace", "diagnostics"],
-    *["running", "distillation", "__init__"],
+    *["gaussian_prediction", "likelihoods", "predicting", "kernels", "samples", "samplers"],
+    *["laplace", "diagnostics", "running", "distillation", "__init__"],
 ]
 
 

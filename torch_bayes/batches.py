@@ -26,11 +26,11 @@ class Batch(NamedTuple):
     targets: Tensor | None
 
     def size(self) -> int:
-        sizes = {len(tensor) for tensor in _tensors(self) if tensor.ndim}
+        sizes = {len(tensor) for tensor in tensors_in(self) if tensor.ndim}
         if len(sizes) != 1:
             raise ValueError(
                 "The tensors of a batch must hold one example a row, so that they can be split, "
-                f"but their shapes are {[tuple(tensor.shape) for tensor in _tensors(self)]}."
+                f"but their shapes are {[tuple(tensor.shape) for tensor in tensors_in(self)]}."
             )
         return sizes.pop()
 
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
         def take(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return value[index] if value.ndim else value
-            if isinstance(value, list) and len(value) == size and not [*_tensors(value)]:
+            if isinstance(value, list) and len(value) == size and not [*tensors_in(value)]:
                 # Strings and the like, one for each example.
                 return [value[row] for row in torch.arange(size)[index].tolist()]
             return _map_children(take, value)
@@ -109,6 +109,14 @@ def call_model(model: nn.Module, inputs: Any, forward: Forward | None = None) ->
     return output
 
 
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(child)
+
+
 def device_of(model: nn.Module) -> torch.device | None:
     """Where the model's inputs belong; None, which moves nothing, if it has no tensors."""
     return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), None)
@@ -161,11 +169,3 @@ def _map_children(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(function, value))
     return value
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for child in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(child)

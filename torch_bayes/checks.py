@@ -77,10 +77,18 @@ def memory_limit() -> int:
         return 8 * 2**30
 
 
-def check_fits(size: int, what: str, fix: str) -> None:
-    """Refuse to allocate ``size`` bytes past ``memory_limit``."""
-    if size > memory_limit():
+def limit_on(device: torch.device | None) -> int:
+    """``memory_limit``, or half of a GPU's own memory."""
+    if device is not None and device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 2
+    return memory_limit()
+
+
+def check_fits(size: int, what: str, fix: str, device: torch.device | None = None) -> None:
+    """Refuse to allocate ``size`` bytes past the limit."""
+    if size > (limit := limit_on(device)):
+        owner = "the GPU's" if device is not None and device.type == "cuda" else "this machine's"
         raise MemoryError(
-            f"{what} would take {size / 1e9:.3g} GB, past the limit of "
-            f"{memory_limit() / 1e9:.3g} GB (half of this machine's memory). {fix}"
+            f"{what} would take {size / 1e9:.3g} GB, past the limit of {limit / 1e9:.3g} GB (half "
+            f"of {owner} memory). {fix}"
         )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .prediction import ClassPrediction, GaussianMixture, Prediction
-from .targets import IGNORED, as_columns, class_labels, matched
+from .targets import IGNORED, as_columns, class_labels, is_readable, matched
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -79,7 +79,8 @@ class Bernoulli(Likelihood):
         logits = _precise(as_columns(output))
         target = matched(target, logits.shape).to(logits)
         counted = target != IGNORED
-        if target.is_cpu and (wrong := counted & ~((target >= 0) & (target <= 1))).any():
+        checkable = target.is_cpu and is_readable(counted)
+        if checkable and (wrong := counted & ~((target >= 0) & (target <= 1))).any():
             raise ValueError(
                 f"Bernoulli targets must lie in [0, 1], but one is {target[wrong][0].item():g}. "
                 "For labels of ±1 use (y + 1) / 2, and for more classes tb.Categorical."

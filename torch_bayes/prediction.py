@@ -40,7 +40,7 @@ class Prediction:
     @property
     def log_probs(self) -> Tensor:
         """The logarithm of ``probs``, exact where they underflow."""
-        _lacks("class probabilities", "it is a regression; see mean and variance")
+        lacks("class probabilities", "it is a regression; see mean and variance")
 
     @property
     def entropy(self) -> Tensor:
@@ -50,35 +50,35 @@ class Prediction:
     @property
     def mutual_information(self) -> Tensor:
         """The part of ``entropy`` that comes from the draws' disagreement, (n, …)."""
-        _lacks("mutual_information", "it is a regression; see epistemic_variance")
+        lacks("mutual_information", "it is a regression; see epistemic_variance")
 
     @property
     def mean(self) -> Tensor:
         """The predictive mean, (n, …, D)."""
-        _lacks("mean", "it is a classification; see probs")
+        lacks("mean", "it is a classification; see probs")
 
     @property
     def variance(self) -> Tensor:
         """The predictive variance, noise included, (n, …, D)."""
-        _lacks("variance", "it is a classification; see entropy")
+        lacks("variance", "it is a classification; see entropy")
 
     @property
     def epistemic_variance(self) -> Tensor:
         """The part of ``variance`` that comes from the draws' disagreement, (n, …, D)."""
-        _lacks("epistemic_variance", "it is a classification; see mutual_information")
+        lacks("epistemic_variance", "it is a classification; see mutual_information")
 
     @property
     def covariance(self) -> Tensor:
         """The covariance of ``mean.flatten()`` over functions, without noise: (n·D, n·D)."""
-        _lacks("covariance", "it is a classification")
+        lacks("covariance", "it is a classification")
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The central (lower, upper) that holds a new target with probability ``level``."""
-        _lacks("interval", "it is a classification; see probs")
+        lacks("interval", "it is a classification; see probs")
 
     def sample_functions(self, k: int, *, generator: torch.Generator | None = None) -> Tensor:
         """``k`` functions from the posterior at these inputs, without noise: (k, n, …, D)."""
-        _lacks("functions to sample", "it is a classification")
+        lacks("functions to sample", "it is a classification")
 
     def log_prob(self, y: Tensor) -> Tensor:
         """log p(yᵢ | xᵢ) of each example, jointly over its outputs or tokens: (n,)."""
@@ -113,7 +113,7 @@ class ClassPrediction(Prediction):
     @property
     def mutual_information(self) -> Tensor:
         if self.mean_entropy is None:
-            _lacks("mutual_information", _ONE_NETWORK)
+            lacks("mutual_information", _ONE_NETWORK)
         return (self.entropy - self.mean_entropy).clamp(min=0)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ class GaussianMixture(Prediction):
     @property
     def epistemic_variance(self) -> Tensor:
         if len(self.means) == 1:
-            _lacks("epistemic_variance", _ONE_NETWORK)
+            lacks("epistemic_variance", _ONE_NETWORK)
         return self._average((self.means - self.mean).square())
 
     @property
@@ -179,10 +179,8 @@ class GaussianMixture(Prediction):
         return _log_average(log_densities, self.weights)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
         # By symmetry both ends are lower tails, where the normal distribution function is precise.
-        tail = (1 - level) / 2
+        tail = tail_of(level)
         return self._quantile(self.means, tail), -self._quantile(-self.means, tail)
 
     def _quantile(self, means: Tensor, tail: float) -> Tensor:
@@ -210,9 +208,16 @@ class GaussianMixture(Prediction):
 
     def _require_joint(self, name: str) -> None:
         if len(self.means) == 1:
-            _lacks(name, _ONE_NETWORK)
+            lacks(name, _ONE_NETWORK)
         if not self.joint:
-            _lacks(name, "it treats each input alone. Pass joint=True to predict")
+            lacks(name, "it treats each input alone. Pass joint=True to predict")
+
+
+def tail_of(level: float) -> float:
+    """The probability on each side of a central interval."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
+    return (1 - level) / 2
 
 
 def summary(prediction: Prediction) -> Tensor:
@@ -225,5 +230,5 @@ def _log_average(log_probs: Tensor, weights: Tensor) -> Tensor:
     return (log_probs.flatten(2).sum(2) + weights.log().unsqueeze(1)).logsumexp(0)
 
 
-def _lacks(name: str, reason: str) -> NoReturn:
+def lacks(name: str, reason: str) -> NoReturn:
     raise AttributeError(f"This prediction has no {name}: {reason}.")

@@ -7,6 +7,11 @@ IGNORED = -100
 """The class label that counts for nothing, as in ``torch.nn.functional.cross_entropy``."""
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values can be looked at, which they cannot inside a ``torch.func`` transform."""
+    return torch.func.debug_unwrap(tensor) is tensor
+
+
 def as_columns(output: Tensor) -> Tensor:
     """Outputs with their last axis: (n,) becomes (n, 1)."""
     if output.ndim == 0:
@@ -34,12 +39,13 @@ def matched(target: Tensor, shape: torch.Size) -> Tensor:
 def class_labels(target: Tensor, scores: Tensor) -> Tensor:
     """``target`` as int64 indices into the last axis of ``scores``."""
     labels = matched(target, scores.shape[:-1]).to(scores.device)
-    if labels.is_floating_point() and not torch.equal(labels, labels.round()):
+    if labels.is_floating_point() and is_readable(labels) and not torch.equal(labels, labels.round()):
         raise ValueError("Class labels must be whole numbers, not probabilities or real targets.")
     labels, classes = labels.long(), scores.shape[-1]
     # Elsewhere this check would stall the device, and torch's own assertion stands in for it.
     if (
         labels.is_cpu
+        and is_readable(labels)
         and (wrong := (labels != IGNORED) & ((labels < 0) | (labels >= classes))).any()
     ):
         raise ValueError(
