@@ -4,6 +4,7 @@ from .checkpoints import load_checkpoint, save_checkpoint
 from .checks import DivergenceError
 from .diagnostics import Calibration, calibration
 from .distillation import Distiller, MixedPairs, NoisyInputs, UniformBox, UnlabelledInputs
+from .laplace import Comparison, Evidence, Laplace, Tuning, compare_models, train_with_evidence
 from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 from .predicting import predict
 from .prediction import Prediction
@@ -18,10 +19,13 @@ __all__ = [
     "Bernoulli",
     "Calibration",
     "Categorical",
+    "Comparison",
     "Distiller",
     "DivergenceError",
+    "Evidence",
     "Gaussian",
     "HeteroscedasticGaussian",
+    "Laplace",
     "Likelihood",
     "MixedPairs",
     "NoisyInputs",
@@ -30,10 +34,13 @@ __all__ = [
     "RunningAverage",
     "Sampler",
     "Samples",
+    "Tuning",
     "UniformBox",
     "UnlabelledInputs",
     "calibration",
+    "compare_models",
     "load_checkpoint",
     "predict",
     "save_checkpoint",
+    "train_with_evidence",
 ]

@@ -1,0 +1,166 @@
+"""The evidence, and MacKay's fixed point for the prior precisions α and the noise β.
+
+MacKay (1992), "A practical Bayesian framework for backpropagation networks".
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .fitting import Fit
+from .linearisation import Plan
+from .prior import Group, Precisions
+
+# log(γ/‖w‖²) falls with log α at a slope between 0 and −1, so whole steps can swing for ever. Two
+# thirds of a step leave at most a third of the error.
+_DAMPING = 2 / 3
+_LARGEST_STEP = math.log(1e3)
+_SWITCHED_OFF = 1e-6  # With less γ than this, no larger α could change the evidence.
+_UNSEEN = 1e-12  # With less, the data say nothing about a group, or rounding does.
+
+
+class Evidence(NamedTuple):
+    """log evidence = log_likelihood + log_occam_factor.
+
+    Attributes:
+        log_likelihood: The fit, log p(data | w).
+        log_occam_factor: −½·Σ α·w² − ½·log|A| + ½·Σ log α, for the posterior precision A.
+    """
+
+    log_evidence: float
+    log_likelihood: float
+    log_occam_factor: float
+
+
+class Tuning(NamedTuple):
+    """The outcome of tuning α and β.
+
+    Attributes:
+        converged: Whether the last step changed no hyperparameter by more than the tolerance.
+        iterations: The steps taken.
+        prior_precision, effective_parameters: α and γ of each group that was tuned.
+        noise_degrees: N − γ for each noise level that was tuned.
+    """
+
+    converged: bool
+    iterations: int
+    log_evidence: float
+    prior_precision: dict[str, float]
+    effective_parameters: dict[str, float]
+    noise_degrees: list[float]
+
+
+class Hyperparameters(NamedTuple):
+    precisions: Precisions
+    std: Tensor | None
+
+    def distance(self, other: "Hyperparameters") -> float:
+        """The largest difference between the logarithms of an α or a β."""
+        pairs = [(alpha, other.precisions[name]) for name, alpha in self.precisions.items()]
+        if self.std is not None and other.std is not None:
+            pairs.append((self.std.square(), other.std.square()))
+        return max(float((one / two).log().abs().max()) for one, two in pairs)
+
+
+class Assessment(NamedTuple):
+    """The evidence, and γ by parameter and by part of the curvature."""
+
+    evidence: Evidence
+    gammas: dict[str, Tensor]
+    part_gammas: Tensor
+
+
+def assess(fit: Fit, hyper: Hyperparameters, groups: Sequence[Group] = ()) -> Assessment:
+    by_input = {group.names[0] for group in groups if group.by_input}
+    scales, gammas = fit.scales(hyper.std), dict[str, Tensor]()
+    log_determinant, part_gammas = scales.new_zeros(()), torch.zeros_like(scales)
+    for curvature in fit.curvatures:
+        blocks = curvature.blocks
+        prior = [block.join(hyper.precisions) for block in blocks]
+        account = curvature.account(prior, scales, not by_input.isdisjoint(blocks[0].shapes))
+        log_determinant += account.log_determinant
+        part_gammas += account.part_gammas
+        for block, matrix in zip(blocks, account.gammas, strict=True):
+            gammas |= block.split(matrix)
+    penalty = sum((hyper.precisions[name] * w2).sum() for name, w2 in _squares(fit).items())
+    log_likelihood, occam = fit.log_likelihood_at(hyper.std), -float(penalty + log_determinant) / 2
+    evidence = Evidence(log_likelihood + occam, log_likelihood, occam)
+    return Assessment(evidence, gammas, part_gammas.cpu())
+
+
+def tied(hyper: Hyperparameters, groups: Sequence[Group], plan: Plan) -> Hyperparameters:
+    """One α for each group, the geometric mean of what its members have."""
+    precisions, shapes = dict(hyper.precisions), plan.shapes
+    for group in groups:
+        logs = {name: precisions[name].log().expand(shapes[name]) for name in group.names}
+        count = group.total({name: log.new_ones(()).expand_as(log) for name, log in logs.items()})
+        precisions |= dict.fromkeys(group.names, (group.total(logs) / count).exp())
+    return Hyperparameters(precisions, hyper.std)
+
+
+def reestimated(
+    fit: Fit, hyper: Hyperparameters, found: Assessment, groups: Sequence[Group], noise: bool
+) -> tuple[Hyperparameters, float]:
+    """One step towards α = γ/‖w‖² and 1/β = Σ(y − t)²/(N − γ), with its largest change of a log."""
+    precisions, std, squares, largest = dict(hyper.precisions), hyper.std, _squares(fit), 0.0
+    for group in groups:
+        alpha, gamma = precisions[group.names[0]], group.total(found.gammas)
+        step = _limited((gamma / (alpha * group.total(squares))).log() * _DAMPING)
+        step = step.where((gamma > _UNSEEN) & ((gamma > _SWITCHED_OFF) | (step < 0)), 0)
+        precisions |= dict.fromkeys(group.names, alpha * step.exp())
+        largest = max(largest, float(step.abs().max()))
+    if noise and std is not None:
+        count, gamma, misfit = _targets_by_part(fit), found.part_gammas, fit.squares / std.square()
+        misfit = misfit.sum() if fit.parts == 1 else misfit
+        # Factors and diagonals can count more than N parameters on the way. The second form has
+        # the same fixed point, β·Σ(y − t)² + γ = N, and is slower but never negative.
+        mackay = ((count - gamma) / misfit).log() * _DAMPING
+        step = _limited(mackay.where(gamma < count / 2, (count / (misfit + gamma)).log()))
+        std = std * (-step / 2).exp().squeeze(0)
+        largest = max(largest, float(step.abs().max()))
+    return Hyperparameters(precisions, std), largest
+
+
+def tune(
+    fit: Fit,
+    hyper: Hyperparameters,
+    groups: Sequence[Group],
+    noise: bool,
+    tolerance: float,
+    max_iterations: int,
+) -> tuple[Hyperparameters, Tuning]:
+    """Maximise the evidence at the fitted weights."""
+    hyper, converged, iterations = tied(hyper, groups, fit.plan), False, 0
+    found = assess(fit, hyper, groups)
+    while not converged and iterations < max_iterations:
+        proposal, change = reestimated(fit, hyper, found, groups, noise)
+        try:
+            found, hyper = assess(fit, proposal, groups), proposal
+        except FloatingPointError:  # A perfect fit sends β past what float64 can resolve.
+            break
+        converged, iterations = change < tolerance, iterations + 1
+
+    alphas, gammas = dict[str, float](), dict[str, float]()
+    for group in groups:
+        alphas |= group.labelled(hyper.precisions[group.names[0]])
+        gammas |= group.labelled(group.total(found.gammas))
+    tuned_noise = noise and hyper.std is not None
+    degrees = (_targets_by_part(fit) - found.part_gammas).tolist() if tuned_noise else []
+    return hyper, Tuning(
+        converged, iterations, found.evidence.log_evidence, alphas, gammas, degrees
+    )
+
+
+def _squares(fit: Fit) -> dict[str, Tensor]:
+    return {name: weight.double().square() for name, weight in fit.weights().items()}
+
+
+def _targets_by_part(fit: Fit) -> int:
+    return fit.targets * len(fit.squares) // fit.parts
+
+
+def _limited(step: Tensor) -> Tensor:
+    return step.clamp(-_LARGEST_STEP, _LARGEST_STEP)

@@ -1,0 +1,86 @@
+"""Adam on minibatches, with the curvature summed again between rounds of steps.
+
+Immer, Bauer, Fortuin, Rätsch and Khan (2021), "Scalable marginal likelihood estimation for model
+selection in deep learning".
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..batches import batches, call_model, is_one_batch
+from ..checks import DivergenceError
+from ..feed import Feed
+from ..randomness import seeded
+from .evidence import Hyperparameters, tied, tune
+from .problem import Problem
+
+_STEPS, _EPOCHS = 4000, 10
+_ROUNDS, _WARM_ROUNDS = 12, 3
+_LARGEST_WHOLE_BATCH, _MINIBATCH = 1024, 128
+_EXACT_UP_TO = 20_000  # Examples × outputs. Past it, one random direction an example is as good.
+_SETTLED = math.log(1.2)
+
+
+def train_by_adam(
+    problem: Problem,
+    hyper: Hyperparameters,
+    model: nn.Module,
+    steps: int | None,
+    lr: float | None,
+    batch_size: int | None,
+    seed: int,
+    bar: "tqdm[Any]",
+) -> tuple[Hyperparameters, bool, int]:
+    """Trains ``model``, a copy in the user's modes. Returns as ``train_by_gauss_newton`` does."""
+    if (
+        batch_size is None
+        and is_one_batch(problem.data)
+        and problem.examples > _LARGEST_WHOLE_BATCH
+    ):
+        batch_size = _MINIBATCH
+    rows = next(batches(problem.data, batch_size)).size()
+    bar.total = steps = steps or max(_STEPS, _EPOCHS * problem.examples // max(rows, 1))
+    lr = lr or (0.01 if rows >= problem.examples else 0.002)
+    params = {name: model.get_parameter(name) for name in problem.plan.shapes}
+    optimizer = torch.optim.Adam(params.values(), lr, fused=True)
+    stream, device = Feed(seed).stream(problem.data, batch_size), problem.network.device
+    many = problem.examples * problem.plan.output_size > _EXACT_UP_TO
+    mc_samples = 1 if many and (hyper.std is None or hyper.std.numel() == 1) else None
+
+    hyper, change = tied(hyper, problem.groups, problem.plan), math.inf
+    targets = problem.fit(hyper, mc_samples=1).targets
+    for number in range(_ROUNDS):
+        likelihood = problem.likelihood_at(hyper)
+        decays = {name: (hyper.precisions[name] / targets).to(p) for name, p in params.items()}
+        with seeded(seed, "round", number, device=device), torch.enable_grad():
+            for step in range(number * steps // _ROUNDS, (number + 1) * steps // _ROUNDS):
+                inputs, labels = next(stream).to(device)
+                assert labels is not None
+                loss = likelihood.loss(call_model(model, inputs, problem.network.forward), labels)
+                grads = torch.autograd.grad(loss, list(params.values()), materialize_grads=True)
+                for (name, param), grad in zip(params.items(), grads, strict=True):
+                    total = torch.empty_like(param)  # Fused Adam needs the parameter's layout.
+                    param.grad = torch.addcmul(
+                        grad.to_dense(), decays[name], param.detach(), out=total
+                    )
+                optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * step / steps)) / 2
+                optimizer.step()
+                bar.update()
+        if not all(param.isfinite().all() for param in params.values()):
+            raise DivergenceError(
+                "Training reached NaN or infinity. Lower lr, and standardise the data."
+            )
+        problem.network.model.load_state_dict(model.state_dict())
+        fit = problem.fit(hyper, mc_samples, seed=number)
+        if number + 1 < _WARM_ROUNDS:
+            hyper = problem.loosened(fit, hyper)
+            continue
+        before = hyper
+        hyper, tuning = tune(fit, hyper, problem.groups, problem.noise, 1e-2, 30)
+        change = hyper.distance(before)
+        bar.set_postfix(log_evidence=tuning.log_evidence, refresh=False)
+    return hyper, change < _SETTLED, steps

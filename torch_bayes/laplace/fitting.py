@@ -1,0 +1,228 @@
+"""One pass over the data, which sums the curvature and the likelihood."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..batches import Batch, batches, is_one_batch, tensors_in
+from ..checks import all_finite
+from ..likelihoods import Gaussian, Likelihood
+from .blocks import Jacobian
+from .fingerprint import Fingerprint
+from .linearisation import Linearisation, Plan, chunks
+from .network import Network
+from .outputs import OutputHessian, observe
+from .structures import Curvature, check_size, empty_curvatures, stored_bytes
+from .structures.kronecker import Kronecker
+
+MOST_BYTES_IN_PARTS = 1 << 29
+"""Past this, outputs with their own noise share one curvature, and one change of that noise."""
+
+_SECONDS_BEFORE_PROGRESS = 2
+
+
+@dataclasses.dataclass
+class Fit:
+    """All that the data say at the network's weights, whatever the prior.
+
+    Attributes:
+        parts: 1, or the number of Gaussian outputs if each has its own part of the curvature.
+        std: The Gaussian noise level that the curvature was summed at.
+        squares: Each Gaussian output's sum of squared errors.
+        targets: The examples, or tokens, that have a target.
+    """
+
+    network: Network
+    plan: Plan
+    curvatures: list[Curvature]
+    parts: int
+    std: Tensor | None
+    squares: Tensor
+    log_likelihood: float = 0.0
+    targets: int = 0
+    fingerprint: Fingerprint = dataclasses.field(default_factory=Fingerprint)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: self.network.parameters[name].detach() for name in self.plan.shapes}
+
+    def scales(self, std: Tensor | None) -> Tensor:
+        """What each part of the curvature is multiplied by at another noise level."""
+        if self.std is None or std is None:
+            return torch.ones(1, dtype=torch.float64, device=self.network.device)
+        if std.numel() not in (1, len(self.squares)):
+            raise ValueError(f"std has {std.numel()} values, for {len(self.squares)} outputs.")
+        ratios = (self.std / std).square().flatten()
+        if self.parts == 1 and not torch.allclose(ratios, ratios[0], rtol=1e-9, atol=0):
+            raise ValueError(
+                "The outputs' noise levels have changed by different factors since fit, and the "
+                "curvature is held as one sum. Call fit again."
+            )
+        return ratios[: self.parts].expand(self.parts).to(self.network.device)
+
+    def log_likelihood_at(self, std: Tensor | None) -> float:
+        if std is None:
+            return self.log_likelihood
+        normaliser = self.targets * (2 * math.pi * std.square()).log()
+        return -0.5 * float((self.squares / std.square() + normaliser).sum())
+
+
+def noise_of(likelihood: Likelihood) -> Tensor | None:
+    """A checked copy of a Gaussian's std, which users may set at any time."""
+    return Gaussian(likelihood.std).std if isinstance(likelihood, Gaussian) else None
+
+
+def peek(data: Any, batch_size: int | None) -> tuple[Batch, Iterator[Batch]]:
+    """The first batch with any examples, and all the batches, from one reading of ``data``."""
+    stream = (batch for batch in batches(data, batch_size) if batch.size())
+    if (first := next(stream, None)) is None:
+        raise ValueError(
+            "There are no data: they are empty, or an iterator that has been used up. Pass "
+            "tensors, a list or a DataLoader, which can be read again."
+        )
+    checked_targets(first)
+    return first, itertools.chain([first], stream)
+
+
+def checked_targets(batch: Batch) -> Tensor:
+    if not isinstance(batch.targets, Tensor):
+        raise ValueError(
+            'Fitting needs targets in a tensor: give (x, y) as a tuple, or a mapping with "labels".'
+            " A list [x, y] counts as two batches."
+        )
+    # Attention masks hold infinities on purpose. Elsewhere they show in the outputs.
+    suspects = (tensor for tensor in tensors_in(batch.inputs) if not all_finite([tensor]))
+    if any(tensor.isnan().any() for tensor in suspects):
+        raise ValueError("The inputs hold NaN. Remove or impute such rows.")
+    if not all_finite([batch.targets]):
+        raise ValueError("The targets hold NaN or infinity. Remove or impute such rows.")
+    return batch.targets
+
+
+def progress_bar(data: Any, title: str, shown: bool | None) -> "tqdm[Any]":
+    """Counts examples. Unless it is asked for, it appears only in a terminal and after a while."""
+    total = None
+    if is_one_batch(data):
+        total = next(batches(data)).size()
+    elif isinstance(dataset := getattr(data, "dataset", None), Sized):
+        total = len(dataset)
+    hidden, delay = (None, _SECONDS_BEFORE_PROGRESS) if shown is None else (not shown, 0)
+    return tqdm(total=total, desc=title, unit=" examples", disable=hidden, delay=delay)
+
+
+def fit_curvature(
+    network: Network,
+    plan: Plan,
+    structure: str,
+    likelihood: Likelihood,
+    data: Iterable[Batch],
+    *,
+    mc_samples: int | None = None,
+    seed: int = 0,
+    bar: "tqdm[Any] | None" = None,
+) -> Fit:
+    check_size(structure, plan.blocks, network.device)
+    std = noise_of(likelihood)
+    parts = 1 if std is None or mc_samples is not None else std.numel()
+    if stored_bytes(structure, plan.blocks, parts) > MOST_BYTES_IN_PARTS:
+        parts = 1
+    curvatures = empty_curvatures(structure, plan.blocks, parts, network.device)
+    fit = Fit(network, plan, curvatures, parts, std, torch.zeros((), dtype=torch.float64))
+    generator = torch.Generator().manual_seed(seed)
+    columns = 0 if plan.head_only else min(mc_samples or plan.output_size, 16)
+
+    for batch in chunks(network, plan, data, None, columns):
+        targets = checked_targets(batch)
+        with Linearisation(network, plan, batch.inputs, differentiable=False) as linear:
+            log_likelihood, squares, hessian = observe(likelihood, linear.output, targets)
+            _add_curvature(fit, linear, hessian, mc_samples, generator)
+        fit.log_likelihood += log_likelihood
+        fit.squares = fit.squares + squares
+        fit.targets += int(hessian.counted.sum())
+        fit.fingerprint = fit.fingerprint.including(batch, targets)
+        if bar is not None:
+            bar.update(len(targets))
+
+    if not fit.targets:
+        raise ValueError("Every label is −100, so no example counts. Pass labelled data.")
+    for curvature in curvatures:
+        if not all_finite(curvature.tensors.values()):
+            raise ValueError(
+                f"The curvature of {next(iter(curvature.blocks[0].shapes))} holds NaN or infinity. "
+                "Look for infinite or huge inputs, and for a root or a norm taken at zero."
+            )
+        curvature.finish()
+    return fit
+
+
+def _add_curvature(
+    fit: Fit,
+    linear: Linearisation,
+    hessian: OutputHessian,
+    mc_samples: int | None,
+    generator: torch.Generator,
+) -> None:
+    remaining, head_inputs = list(fit.curvatures), linear.head_inputs()
+    for curvature in fit.curvatures if head_inputs is not None else ():
+        if [fit.plan.blocks.index(block) for block in curvature.blocks] == [fit.plan.head]:
+            assert head_inputs is not None
+            for part in range(fit.parts):
+                own = hessian if fit.parts == 1 else hessian.of_output(part)
+                curvature.add_head(head_inputs, own, part)
+            curvature.add_inputs(head_inputs[hessian.counted])
+            remaining.remove(curvature)
+    if not remaining:
+        return
+
+    # Padding, and other tokens that no output depends on, must not dilute a factor's mean.
+    reached: dict[Curvature, Tensor] = {}
+    for part, directions in _directions(linear, hessian, fit.parts, mc_samples, generator):
+        jacobians = dict(zip(map(id, fit.plan.blocks), linear.jacobians(directions), strict=True))
+        for curvature in remaining:
+            own_jacobians = [jacobians[id(block)] for block in curvature.blocks]
+            curvature.add(own_jacobians, part)
+            if isinstance(curvature, Kronecker):
+                found = _reached(curvature, own_jacobians[0], hessian)
+                reached[curvature] = reached.get(curvature, found) | found
+    for curvature, mask in reached.items():
+        inputs = linear.backpack.inputs_of(curvature.blocks[0])
+        curvature.add_inputs(inputs.flatten(0, 1) if mask.all() else inputs[mask])
+
+
+def _reached(curvature: Kronecker, jacobian: Jacobian, hessian: OutputHessian) -> Tensor:
+    """The positions that count, (n, positions)."""
+    is_convolution = any(len(shape) > 2 for shape in curvature.blocks[0].shapes.values())
+    if jacobian.positions <= 1 or is_convolution:
+        return hessian.counted.any(1, keepdim=True).expand(-1, jacobian.positions)
+    return jacobian.grads.any(3).any(0)
+
+
+def _directions(
+    linear: Linearisation,
+    hessian: OutputHessian,
+    parts: int,
+    mc_samples: int | None,
+    generator: torch.Generator,
+) -> Iterator[tuple[int, Tensor]]:
+    """Groups of columns of Λ's square root, each with the part of the curvature it belongs to."""
+    output, shape = linear.output, hessian.diagonal.shape
+
+    def rooted(vectors: Tensor) -> Tensor:
+        columns = hessian.root_times(vectors.reshape(-1, *shape))
+        return columns.to(output.dtype).reshape(-1, *output.shape)
+
+    if mc_samples is not None:
+        for group in linear.column_groups(range(mc_samples)):
+            bits = torch.randint(2, (len(group), *shape), generator=generator, device="cpu")
+            yield 0, rooted((2 * bits - 1).to(hessian.diagonal) / math.sqrt(mc_samples))
+        return
+    # Outputs that no example has a target for add nothing.
+    [used] = hessian.diagonal.flatten(1).any(0).nonzero(as_tuple=True)
+    for part in range(parts):
+        for group in linear.column_groups([c for c in used.tolist() if c % parts == part]):
+            yield part, rooted(linear.unit_directions(group))

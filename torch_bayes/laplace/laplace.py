@@ -1,0 +1,341 @@
+"""The Laplace approximation, as users meet it."""
+
+import copy
+import dataclasses
+import warnings
+from typing import Any, Literal, Self, overload
+
+import torch
+from torch import nn
+
+from .. import likelihoods
+from ..batches import Forward
+from ..checks import as_count, as_real, as_seed
+from ..files import PathLike
+from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..prediction import Prediction
+from ..samples import Samples
+from . import evidence, names, prior, storing, symmetry
+from .evidence import Evidence, Hyperparameters, Tuning
+from .fingerprint import Fingerprint
+from .fitting import Fit, fit_curvature, noise_of, peek, progress_bar
+from .names import Names
+from .network import Network
+from .outputs import KINDS, supported
+from .predictive import Predictor
+from .prior import Groups, PriorPrecision
+from .probe import make_plan, probe_inputs
+from .structures import STRUCTURES, warn_of_diagonals
+
+
+class Laplace:
+    """A Gaussian posterior about a trained network's weights w, and the evidence that it implies.
+
+        p(θ | data) ≈ N(w, A⁻¹),   A = Σₙ Jₙᵀ·Λₙ·Jₙ + diag(α)
+
+    Jₙ is the Jacobian of example n's outputs, Λₙ the Hessian of its negative log-likelihood in
+    them, and α the prior precision. All work is done on a private copy of the model, in eval mode.
+
+    Args:
+        model: The trained network, in float32 or float64.
+        likelihood: What its outputs mean. ``laplace.likelihood`` is a copy.
+        structure: ``"full"``; ``"kron"``, with two Kronecker factors for each Linear layer and
+            convolution and the diagonal for other parameters; or ``"diag"``.
+        subset: ``"all"``, ``"last_layer"``, or names of modules and parameters, with wildcards.
+            Frozen parameters are left out.
+        prior_precision: α, which is N·weight_decay for a mean loss. One number, or a dict from
+            names to numbers or to tensors that broadcast. The first match wins.
+        mc_samples: None sums the curvature exactly, with a backward pass for each output. A number
+            estimates it with that many passes, which pays for hundreds of classes.
+        seed: Fixes that estimate.
+        forward: ``forward(model, x)``, in place of the default call.
+
+    Attributes:
+        tuning: What ``optimize_hyperparameters`` last reported, or None.
+
+    Example:
+        >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [2.0], [3.0]])
+        >>> _ = nn.init.constant_(model.weight, 11 / 15)
+        >>> laplace = tb.Laplace(model, tb.Gaussian(1.0)).fit((x, torch.tensor([1.0, 2.0, 2.0])))
+        >>> round(laplace.log_evidence(), 4), laplace.predict(4 * x[:1]).epistemic_variance
+        (-4.5775, tensor([[1.0667]]))
+
+    MacKay (1992), "A practical Bayesian framework for backpropagation networks".
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        *,
+        structure: str = "kron",
+        subset: Names = "all",
+        prior_precision: PriorPrecision = 1.0,
+        mc_samples: int | None = None,
+        seed: int = 0,
+        forward: Forward | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
+        if structure not in STRUCTURES:
+            raise ValueError(f'structure must be "full", "kron" or "diag", but is {structure!r}.')
+        self.model, self._likelihood = model, copy.deepcopy(supported(likelihood))
+        self._structure, self._subset = structure, subset if isinstance(subset, str) else [*subset]
+        self._mc_samples = (
+            None if mc_samples is None else as_count("mc_samples", mc_samples, least=1)
+        )
+        self._seed, self._forward = as_seed(seed), forward
+        self._known = names.aliases(model)
+        names.chosen(self._subset, self._known)
+        self._fit: Fit | None = None
+        self._hidden_layers: list[symmetry.HiddenLayer] = []
+        self._cached: tuple[Hyperparameters, Predictor] | None = None
+        self.tuning: Tuning | None = None
+        self.prior_precision = prior_precision
+
+    def __repr__(self) -> str:
+        state = "not fitted" if self._fit is None else f"{self._fit.plan.size:,} weights"
+        return f"Laplace({self.likelihood}, structure={self.structure!r}, {state})"
+
+    @property
+    def structure(self) -> str:
+        return self._structure
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """This approximation's own. A Gaussian's ``std`` may be set without fitting again."""
+        return self._likelihood
+
+    @property
+    def prior_precision(self) -> Any:
+        """α: a number, or a dict. It may be set without fitting again."""
+        return self._prior_precision
+
+    @prior_precision.setter
+    def prior_precision(self, value: PriorPrecision) -> None:
+        value = prior.checked_prior(value, self._known)
+        if (fit := self._fit) is not None:
+            prior.by_parameter(value, self._known, fit.plan.shapes, fit.network.device)
+        self._prior_precision, self.tuning = value, None
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The parameters that the posterior covers."""
+        return list(self._fitted().plan.shapes)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Hashes of the data, whatever their order, for ``compare_models``."""
+        return self._fitted().fingerprint
+
+    def fit(
+        self, data: Any, *, batch_size: int | None = None, progress: bool | None = None
+    ) -> Self:
+        """Sum the curvature at the model's present weights. On an error an earlier fit stays.
+
+        Args:
+            data: The training set, as one batch or an iterable of batches. It is read once.
+            batch_size: The most rows to run at once. Large batches are cut to fit in any case.
+            progress: Whether to show a progress bar. None shows it for long fits in a terminal.
+        """
+        known, (first, stream) = names.aliases(self.model), peek(data, batch_size)
+        network = Network(self.model, self._forward)
+        chosen, inputs = names.chosen(self._subset, known), probe_inputs(first, network.device)
+        plan, calls = make_plan(network, self.model, chosen, self._subset == "last_layer", inputs)
+        prior.by_parameter(self.prior_precision, known, plan.shapes, network.device)
+        warn_of_diagonals(self.structure, plan.blocks, network.model)
+        hidden_layers = symmetry.find_hidden_layers(network, plan, calls, inputs)
+        with progress_bar(data, "curvature", progress) as bar:
+            options: dict[str, Any] = {"mc_samples": self._mc_samples, "seed": self._seed}
+            fit = fit_curvature(
+                network, plan, self.structure, self.likelihood, stream, **options, bar=bar
+            )
+        self._fit, self._known, self._hidden_layers, self._cached = fit, known, hidden_layers, None
+        return self
+
+    @overload
+    def log_evidence(self, *, parts: Literal[False] = False) -> float: ...
+    @overload
+    def log_evidence(self, *, parts: Literal[True]) -> Evidence: ...
+    def log_evidence(self, *, parts: bool = False) -> float | Evidence:
+        """log p(data | α, β) ≈ log p(data | w) − ½·Σ α·w² − ½·log|A| + ½·Σ log α, for this mode.
+
+        With ``parts``, an ``Evidence`` gives the fit and the Occam factor too.
+        """
+        found = evidence.assess(self._fitted(), self._hyperparameters()).evidence
+        return found if parts else found.log_evidence
+
+    @overload
+    def effective_parameters(self) -> float: ...
+    @overload
+    def effective_parameters(self, groups: Groups) -> dict[str, float]: ...
+    def effective_parameters(self, groups: Groups | None = None) -> float | dict[str, float]:
+        """γ = Σ λᵢ/(λᵢ + α), the number of weights that the data determine.
+
+        With ``groups``, as for ``optimize_hyperparameters``, each group's share by its name.
+        """
+        fit = self._fitted()
+        made = prior.make_groups(groups or "all", False, self._known, fit.plan.shapes)
+        gammas = evidence.assess(fit, self._hyperparameters()).gammas
+        shares = {group.label: float(group.total(gammas)) for group in made}
+        return shares["all"] if groups is None else shares
+
+    def log_mode_count(self) -> float:
+        """log Π H!·2^H over hidden layers of H distinct, non-zero units; 2^H only for odd units."""
+        fit = self._fitted()
+        return symmetry.log_mode_count(fit.network, fit.plan, self._hidden_layers)
+
+    def optimize_hyperparameters(
+        self,
+        *,
+        groups: Groups = "tensor",
+        noise: bool = True,
+        relevance: Names | bool = False,
+        tolerance: float = 1e-6,
+        max_iterations: int = 300,
+    ) -> Tuning:
+        """Maximise the evidence at these weights: α ← γ/‖w‖², 1/β ← Σ(y − t)²/(N − γ).
+
+        ``prior_precision`` becomes a number for ``groups="all"``, and else a dict by parameter.
+
+        Args:
+            groups: What shares an α: ``"all"``, ``"layer"``, ``"tensor"``, or a dict from labels to
+                names. A parameter is in the first group that names it; in none, it keeps its α.
+            noise: Whether to tune a Gaussian's ``std``: one, or each output's, as it was given.
+            relevance: Layers whose weights get an α for each input. True is the first layer.
+            tolerance: The relative change below which the iteration has converged.
+            max_iterations: After this many it warns, and keeps what it has reached.
+        """
+        fit, hyper = self._fitted(), self._hyperparameters()
+        made = prior.make_groups(groups, relevance, self._known, fit.plan.shapes)
+        tolerance = as_real("tolerance", tolerance, positive=True)
+        max_iterations = as_count("max_iterations", max_iterations, least=1)
+        if noise and hyper.std is not None and hyper.std.numel() > fit.parts:
+            warnings.warn(
+                "The curvature is held as one sum over the outputs, for its size or because of "
+                "mc_samples, so their noise levels are tuned by one common factor.",
+                stacklevel=2,
+            )
+        hyper, tuning = evidence.tune(fit, hyper, made, noise, tolerance, max_iterations)
+        single = groups == "all" and not relevance
+        self.prior_precision = (
+            tuning.prior_precision["all"] if single else prior.as_given(hyper.precisions)
+        )
+        if hyper.std is not None:
+            self.likelihood.std = hyper.std
+        self.tuning = tuning
+        if not tuning.converged:
+            warnings.warn(
+                f"The hyperparameters have not converged in {tuning.iterations} iterations. Raise "
+                "max_iterations; or pass noise=False, if the network fits its data perfectly.",
+                stacklevel=2,
+            )
+        return tuning
+
+    def predict(
+        self,
+        x: Any,
+        *,
+        differentiable: bool = False,
+        joint: bool = False,
+        link: str = "probit",
+        draws: int = 256,
+        seed: int = 0,
+        batch_size: int | None = None,
+        forward: Forward | None = None,
+    ) -> Prediction:
+        """The linearised predictive, in which the outputs are N(f(x, w), J·A⁻¹·Jᵀ).
+
+        Args:
+            x: One batch, or an iterable of batches. Targets in it are ignored.
+            differentiable: Whether gradients pass to ``x``.
+            joint: For regression, adds ``covariance`` over the inputs and ``sample_functions``.
+            link: For classes, ``"probit"`` divides each logit by √(1 + π·variance/8), and
+                ``"monte_carlo"`` averages over draws, with the logits' correlations.
+            draws: The draws for that, and for ``mutual_information`` under either link.
+            seed: Fixes the draws.
+            batch_size, forward: As for ``fit`` and the constructor.
+        """
+        if link not in ("probit", "monte_carlo"):
+            raise ValueError(f'link must be "probit" or "monte_carlo", but is {link!r}.')
+        draws, seed, predictor = as_count("draws", draws, least=2), as_seed(seed), self._predictor()
+        predictor = dataclasses.replace(predictor, network=predictor.network.with_forward(forward))
+        shared = (x, self.likelihood, batch_size, differentiable)
+        with predictor.network.differentiating(), torch.set_grad_enabled(differentiable):
+            if not isinstance(self.likelihood, Categorical | Bernoulli):
+                return predictor.regress(*shared, joint)
+            if joint:
+                raise ValueError(
+                    "joint=True is for regression: classes have no covariance over inputs."
+                )
+            return predictor.classify(*shared, probit=link == "probit", draws=draws, seed=seed)
+
+    def sample(
+        self, n: int, *, seed: int | None = None, directory: PathLike | None = None
+    ) -> Samples:
+        """``n`` draws of the weights from N(w, A⁻¹), on a copy of the model.
+
+        They predict through the network itself, which for a deep one is often far worse than
+        ``predict``: the Gaussian is wide in directions where only the linearised network is flat.
+
+        Args:
+            n: The number of draws.
+            seed: None draws one from torch's global generator.
+            directory: An empty directory for the draws, if they do not fit in memory.
+        """
+        n, predictor = as_count("n", n, least=1), self._predictor()
+        return predictor.sample(self.model, self.likelihood, n, as_seed(seed), directory)
+
+    def save(self, path: PathLike) -> None:
+        """Write curvature and hyperparameters, but not the weights, to a safetensors file."""
+        fit, hyper = self._fitted(), self._hyperparameters()
+        settings = {
+            "likelihood": next(k.__name__ for k in KINDS if isinstance(self.likelihood, k)),
+            "std": None if hyper.std is None else hyper.std.tolist(),
+            "structure": self.structure,
+            "subset": self._subset,
+            "prior_precision": self.prior_precision
+            if isinstance(self.prior_precision, float)
+            else None,
+            "mc_samples": self._mc_samples,
+            "seed": self._seed,
+            "hidden_layers": self._hidden_layers,
+            "tuning": self.tuning and self.tuning._asdict(),
+        }
+        storing.save(path, fit, settings, hyper.precisions)
+
+    @classmethod
+    def load(cls, path: PathLike, model: nn.Module, *, forward: Forward | None = None) -> Self:
+        """Open a file from ``save``, for a model that holds the weights that were fitted."""
+        fit, saved, precisions = storing.load(path, model, forward)
+        kind = getattr(likelihoods, saved["likelihood"])
+        self = cls.__new__(cls)
+        self.model, self._likelihood = model, kind() if saved["std"] is None else kind(saved["std"])
+        self._structure, self._subset = saved["structure"], saved["subset"]
+        self._mc_samples, self._seed, self._forward = saved["mc_samples"], saved["seed"], forward
+        self._known, self._fit, self._cached = names.aliases(model, fit.plan.shapes), fit, None
+        self._hidden_layers = [symmetry.HiddenLayer(*layer) for layer in saved["hidden_layers"]]
+        self.prior_precision = saved["prior_precision"] or prior.as_given(precisions)
+        self.tuning = saved["tuning"] and Tuning(**saved["tuning"])
+        return self
+
+    def _fitted(self) -> Fit:
+        if self._fit is None:
+            raise RuntimeError(
+                "This Laplace approximation is not fitted yet: call fit(data) first."
+            )
+        self._fit.network.check_unchanged(self.model)
+        return self._fit
+
+    def _hyperparameters(self) -> Hyperparameters:
+        assert self._fit is not None
+        shapes, device = self._fit.plan.shapes, self._fit.network.device
+        precisions = prior.by_parameter(self.prior_precision, self._known, shapes, device)
+        return Hyperparameters(precisions, noise_of(self.likelihood))
+
+    def _predictor(self) -> Predictor:
+        fit, hyper = self._fitted(), self._hyperparameters()
+        if self._cached is None or self._cached[0].distance(hyper) > 0:
+            self._cached = None  # Frees the old bases before the new ones are made.
+            self._cached = hyper, Predictor.of(fit, hyper)
+        return self._cached[1]

@@ -1,0 +1,66 @@
+"""Finds parameters by the names that users give: of parameters, of modules, or patterns."""
+
+from collections.abc import Container, Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+Names = str | Iterable[str]
+
+_SHOWN = 12
+
+
+def aliases(model: nn.Module, also: Container[str] = ()) -> dict[str, str]:
+    """Every name of each trainable parameter, with its first one. Tied weights have several."""
+    first = {
+        id(param): name
+        for name, param in model.named_parameters()
+        if (param.requires_grad and (nn.parameter.is_lazy(param) or param.numel())) or name in also
+    }
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(param)] for name, param in every if id(param) in first}
+
+
+def chosen(subset: Names, known: Mapping[str, str]) -> list[str]:
+    """The parameters of a subset; for the last layer, all that could be in it."""
+    if not known:
+        raise ValueError(
+            "The model has no trainable parameters, and frozen ones are left out. Call "
+            "requires_grad_(True) on those that the posterior should cover."
+        )
+    if not subset and subset != "":
+        raise ValueError('subset is empty: pass "all", "last_layer", or some names.')
+    argument = 'subset (which may be "all" or "last_layer")'
+    return matching("" if subset in ("all", "last_layer") else subset, known, argument)
+
+
+def matching(patterns: Names, known: Mapping[str, str], argument: str) -> list[str]:
+    """The parameters that any of ``patterns`` names, in order. Each pattern must name some."""
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                f"{argument} takes names as in model.named_modules() and named_parameters(), not "
+                f"a {type(pattern).__name__}."
+            )
+        hits = {first for name, first in known.items() if _is_named(name, pattern)}
+        if not hits:
+            names = list(known)
+            more = f" and {len(names) - _SHOWN} before those" if len(names) > _SHOWN else ""
+            raise ValueError(
+                f"{argument} names {pattern!r}, which is none of the parameters that it can choose "
+                f"from, nor a module that holds one: {', '.join(names[-_SHOWN:])}{more}. Frozen "
+                "parameters are left out."
+            )
+        found |= hits
+    return [name for name in dict.fromkeys(known.values()) if name in found]
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    if pattern in ("", name) or name.startswith(f"{pattern}."):
+        return True
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

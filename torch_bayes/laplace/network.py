@@ -1,0 +1,141 @@
+"""A private copy of the user's model, in eval mode, with the weights that it was fitted at."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import Batch, Forward, call_model
+from ..checks import all_finite
+from ..samples.snapshots import Subject
+from ..targets import as_columns
+
+# BackPACK's context is process-wide, and a pass swaps parts of the copy for its duration.
+_ONE_PASS_AT_A_TIME = threading.RLock()
+
+
+class Network:
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        self.model, self.forward = private_copy(model).eval(), forward
+        self.model.requires_grad_(False)
+        self.parameters = dict(self.model.named_parameters())
+        if broken := [name for name, param in self.parameters.items() if not all_finite([param])]:
+            raise ValueError(
+                f"The model's {broken[0]} holds NaN or infinity: its training diverged. Train it "
+                "again with a lower lr."
+            )
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    def __call__(self, inputs: Any) -> Tensor:
+        """The outputs, (n, …, C)."""
+        output = call_model(self.model, inputs, self.forward)
+        size = Batch(inputs, None).size()
+        if size == 1 and output.shape[:1] != (1,):  # The model ends in squeeze().
+            output = output.unsqueeze(0)
+        if output.shape[:1] != (size,):
+            raise ValueError(
+                f"For {size} examples the model's output has shape {tuple(output.shape)}. Examples "
+                "must lie on the first axis of both: rearrange them with forward=."
+            )
+        return as_columns(output)
+
+    def with_forward(self, forward: Forward | None) -> "Network":
+        other = copy.copy(self)
+        other.forward = forward or self.forward
+        return other
+
+    def functional(self) -> Callable[[Mapping[str, Tensor], Any], Tensor]:
+        """``run(values, inputs)`` gives the outputs with ``values`` for those parameters."""
+        run = Subject(self.model, None).runner()
+        return lambda values, inputs: run(
+            {f"model.{name}": value for name, value in values.items()}, lambda: self(inputs)
+        )
+
+    @contextlib.contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Autograd at the model's own precision, whatever mode the caller is in."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_ONE_PASS_AT_A_TIME)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            if "torch._dynamo" in sys.modules:  # Compiled code would not see its layers swapped.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
+                # cuDNN's recurrent layers have no backward pass in eval mode.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            yield
+
+    @contextlib.contextmanager
+    def tracking(self, params: Sequence[Tensor]) -> Iterator[None]:
+        """Between passes no parameter needs a gradient, so that frozen layers build no graph."""
+        try:
+            for param in params:
+                param.requires_grad_(True)
+            yield
+        finally:
+            for param in params:
+                param.requires_grad_(False)
+
+    def check_unchanged(self, model: nn.Module) -> None:
+        then, now = _tensors(self.model), _tensors(model)
+        for name in then | now:
+            if name not in then or name not in now or not _same(then[name], now[name]):
+                raise RuntimeError(
+                    f"The model's weights have changed since fit ({name} has), so the curvature no "
+                    "longer belongs to them. Call fit again, or load the earlier weights back."
+                )
+
+    def digests(self) -> dict[str, str]:
+        """A short hash of each tensor of the state dict."""
+        stored = self.model.state_dict().keys()
+        return {name: _digest(t) for name, t in _tensors(self.model).items() if name in stored}
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        raise ValueError("The model has lazy layers without weights yet: run and train it first.")
+    with torch.inference_mode(False):
+        # deepcopy refuses tensors with a history, such as those that pruning keeps on a layer.
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        memo = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
+        try:
+            return copy.deepcopy(model, memo)
+        except Exception as error:
+            raise TypeError(
+                f"Laplace works on a copy of the model, but copy.deepcopy(model) fails ({error}). "
+                "Remove the attribute that cannot be copied."
+            ) from error
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    # Buffers that are not saved are caches, which a forward pass may fill.
+    stored = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    return dict(model.named_parameters()) | buffers
+
+
+def _same(then: Tensor, now: Tensor) -> bool:
+    if then.dtype != now.dtype or then.shape != now.shape:
+        return False
+    then, now = then.to_dense(), now.to_dense().to(then.device)
+    return torch.equal(then, now) or torch.equal(_bytes(then), _bytes(now))  # NaN is not NaN.
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().to_dense().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(_bytes(tensor).cpu().numpy().data).hexdigest()[:16]

@@ -1,0 +1,313 @@
+"""The linearised predictive: outputs are N(f(x, w), J·Σ·Jᵀ), and then meet the likelihood.
+
+Immer, Korzepa and Bauer (2021), "Improving predictions of Bayesian neural nets via local
+linearization".
+"""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..batches import Batch, batches
+from ..checks import all_finite, check_fits
+from ..files import PathLike
+from ..gaussian_prediction import GaussianPrediction
+from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
+from ..predicting import concatenate, join
+from ..prediction import ClassPrediction, Prediction, lacks
+from ..samples import Samples
+from ..samples.averaging import Average
+from ..samples.snapshots import Subject
+from . import covariances
+from .blocks import SLICE, Block
+from .covariances import BlockSpread, HeadSpread, Rotated, Spread
+from .evidence import Hyperparameters
+from .fitting import Fit
+from .linearisation import Linearisation, Plan, chunks
+from .network import Network, private_copy
+from .structures import Correlated, Factorised, Posterior
+
+MOST_JOINT_OUTPUTS = 512
+"""Past this many outputs an example, only a head keeps the covariances among them."""
+
+
+@dataclasses.dataclass
+class Predictor:
+    """A Gaussian posterior, as independent pieces that each cover some of the plan's blocks."""
+
+    network: Network
+    plan: Plan
+    pieces: list[tuple[list[Block], Posterior]]
+
+    @classmethod
+    def of(cls, fit: Fit, hyper: Hyperparameters) -> "Predictor":
+        dtype, pieces = next(iter(fit.weights().values())).dtype, []
+        with torch.inference_mode(False):  # Or gradients could never pass through the result.
+            scales = fit.scales(hyper.std)
+            for curvature in fit.curvatures:
+                prior = [block.join(hyper.precisions) for block in curvature.blocks]
+                pieces.append((curvature.blocks, curvature.posterior(prior, scales, dtype)))
+        return cls(fit.network, fit.plan, pieces)
+
+    def sample(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        n: int,
+        seed: int,
+        directory: PathLike | None,
+    ) -> Samples:
+        if directory is None:
+            size = n * sum(tensor.nbytes for tensor in Subject(model, None).tensors().values())
+            check_fits(size, f"{n} draws in memory", "Pass directory= to keep them on disk.")
+        samples = Samples(private_copy(model), copy.deepcopy(likelihood), directory=directory)
+        if len(samples):
+            raise ValueError(f"{directory} already holds draws: give an empty directory.")
+        for deviations in itertools.islice(self.draws(seed), n):
+            for name, deviation in deviations.items():
+                drawn = self.network.parameters[name] + deviation
+                samples.model.get_parameter(name).detach().copy_(drawn)
+            samples.add()
+        samples.model.load_state_dict(model.state_dict())
+        return samples
+
+    def draws(self, seed: int) -> Iterator[dict[str, Tensor]]:
+        """Endless deviations of the weights from their mean."""
+        generator = torch.Generator(self.network.device).manual_seed(seed)
+        while True:
+            yield {
+                name: deviation.to(self.network.parameters[name])
+                for blocks, posterior in self.pieces
+                for block, matrix in zip(blocks, posterior.draw(generator), strict=True)
+                for name, deviation in block.split(matrix).items()
+            }
+
+    def regress(
+        self,
+        x: Any,
+        likelihood: Likelihood,
+        batch_size: int | None,
+        differentiable: bool,
+        joint: bool,
+    ) -> Prediction:
+        outputs, spreads, jacobians, held = [], list[Spread](), [], 0
+        for batch in self._chunks(x, batch_size):
+            with self._linearised(batch, differentiable) as linear:
+                likelihood.predictive(linear.output)  # Refuses outputs of the wrong shape.
+                outputs.append(linear.output)
+                if joint:
+                    jacobians.append(self._rotated(linear, range(linear.output[0].numel())))
+                    covariances.check_joint_size(jacobians)
+                    continue
+                spreads.append(spread := self._spread(linear, whole=True))
+            held += spread.covariances.nbytes if isinstance(spread, BlockSpread) else 0
+            check_fits(held, "The outputs' covariances", "Pass fewer inputs at a time.")
+
+        output, covariance = concatenate(outputs, 0), None
+        if joint:
+            covariance = covariances.joint_covariance(jacobians).to(output.dtype)
+            variances = covariance.diagonal().reshape(output.shape)
+        else:
+            variances = torch.cat([spread.variances for spread in spreads]).view_as(output)
+        return _gaussian(likelihood, output, variances, spreads, covariance)
+
+    def classify(
+        self,
+        x: Any,
+        likelihood: Likelihood,
+        batch_size: int | None,
+        differentiable: bool,
+        *,
+        probit: bool,
+        draws: int,
+        seed: int,
+    ) -> Prediction:
+        parts, waiting = list[Prediction](), list[Batch]()
+        for batch in self._chunks(x, batch_size):
+            with self._linearised(batch, differentiable) as linear:
+                output = linear.output
+                likelihood.predictive(output)
+                if waiting or not (probit or self._has_whole_spread(linear)):
+                    waiting.append(batch)
+                    continue
+                spread = self._spread(linear, whole=not probit)
+            sampled = None
+            if type(spread) is not Spread:
+                sampled = _sample_logits(likelihood, output, spread, draws, seed, not probit)
+            if probit or sampled is None:
+                sampled = _probit(likelihood, output, spread, sampled)
+            parts.append(sampled)
+        if waiting:
+            parts += self._sample_weights(waiting, likelihood, differentiable, draws, seed)
+        if any(isinstance(part, _WithoutDraws) for part in parts):
+            return _WithoutDraws(concatenate([part.log_probs for part in parts], 0))
+        return join(parts)
+
+    def _chunks(self, x: Any, batch_size: int | None) -> Iterator[Batch]:
+        inputs = (Batch(batch.inputs, None) for batch in batches(x, batch_size))
+        outputs = self.plan.output_size
+        columns = 0 if self.plan.head_only else outputs if outputs <= MOST_JOINT_OUTPUTS else 16
+        plan, empty = self.plan, True
+        if isinstance(self.pieces[0][1], Correlated):  # Whitening writes the Jacobian out.
+            plan = plan._replace(column_size=plan.column_size + 4 * plan.size)
+        for batch in chunks(self.network, plan, inputs, None, columns):
+            empty = False
+            yield batch
+        if empty:
+            raise ValueError(
+                "There are no inputs: x is empty, or an iterator that has been used up."
+            )
+
+    def _linearised(self, batch: Batch, differentiable: bool) -> Linearisation:
+        return Linearisation(self.network, self.plan, batch.inputs, differentiable)
+
+    def _has_whole_spread(self, linear: Linearisation) -> bool:
+        if (size := linear.output[0].numel()) <= MOST_JOINT_OUTPUTS:
+            return True
+        is_head = self.plan.head_only and linear.head_inputs() is not None
+        return is_head and size == linear.output.shape[-1]
+
+    def _spread(self, linear: Linearisation, whole: bool) -> Spread:
+        """With ``whole``, a sequence's positions are not taken one by one if that can be helped."""
+        size, posterior = linear.output[0].numel(), self.pieces[0][1]
+        few = size <= MOST_JOINT_OUTPUTS
+        inputs = linear.head_inputs() if self.plan.head_only else None
+        single = inputs is not None and inputs.shape[1] == 1
+        spread: Spread
+        if (
+            inputs is not None
+            and isinstance(posterior, Factorised)
+            and (single or not (whole and few))
+        ):
+            spread = HeadSpread(inputs, posterior)
+        elif inputs is not None and isinstance(posterior, Correlated) and single:
+            spread = BlockSpread(covariances.head_covariances(inputs, posterior).to(inputs.dtype))
+        elif few:
+            spread = BlockSpread(self._covariances(linear, range(size), diagonal=False))
+        else:
+            groups = linear.column_groups(range(size))
+            spread = Spread(
+                torch.cat([self._covariances(linear, g, diagonal=True) for g in groups], 1)
+            )
+        if linear.output.isnan().any() or not all_finite([spread.variances]):
+            raise ValueError(
+                "The prediction holds NaN or infinity. Look for those in the inputs, and for a "
+                "prior_precision that is too small for the model's float type."
+            )
+        return spread
+
+    def _covariances(self, linear: Linearisation, columns: Sequence[int], diagonal: bool) -> Tensor:
+        shares = (each.covariances(diagonal) for each in self._rotated(linear, columns))
+        return functools.reduce(torch.add, shares).to(linear.output.dtype)
+
+    def _rotated(self, linear: Linearisation, columns: Sequence[int]) -> list[Rotated]:
+        jacobians = linear.jacobians(linear.unit_directions(columns))
+        return [
+            Rotated(posterior.rotated([jacobians.pop(0) for _ in blocks]), posterior.variances)
+            for blocks, posterior in self.pieces
+        ]
+
+    def _sample_weights(
+        self,
+        inputs: list[Batch],
+        likelihood: Likelihood,
+        differentiable: bool,
+        draws: int,
+        seed: int,
+    ) -> list[Prediction]:
+        """Averages over f + J·δw, with a forward-mode pass a draw in place of one an output."""
+        run, averages = self.network.functional(), [Average(draws) for _ in inputs]
+        weights = {name: self.network.parameters[name].detach() for name in self.plan.shapes}
+
+        def along(deviation: dict[str, Tensor], x: Any) -> Any:
+            return torch.func.jvp(lambda values: run(values, x), (weights,), (deviation,))
+
+        # The fused attention kernels have no forward mode.
+        with self.network.differentiating(), sdpa_kernel(SDPBackend.MATH):
+            for deviation in itertools.islice(self.draws(seed), math.ceil(draws / 2)):
+                for batch, average in zip(inputs, averages, strict=True):
+                    output, change = along(deviation, batch.inputs)
+                    for logits in (output + change, output - change):
+                        logits = logits if differentiable else logits.detach()
+                        average.add(likelihood.predictive(logits), 1.0)
+        return [average.result() for average in averages]
+
+
+class _WithoutDraws(ClassPrediction):
+    @property
+    def mutual_information(self) -> Tensor:
+        lacks(
+            "mutual_information",
+            f"with over {MOST_JOINT_OUTPUTS} outputs an example, the probit has only their "
+            'variances. Pass link="monte_carlo" to predict',
+        )
+
+
+def _sample_logits(
+    likelihood: Likelihood, output: Tensor, spread: Spread, draws: int, seed: int, keep: bool
+) -> Prediction:
+    """Every example meets the same antithetic normals, so its result ignores the batching."""
+    generator, size = torch.Generator().manual_seed(seed), output[0].numel()
+    half = torch.randn(math.ceil(draws / 2), size, generator=generator, device="cpu").to(output)
+    parts, step = [], max(1, SLICE // 8 // (draws * size))
+    for start in range(0, len(output), step):
+        own = output[rows := slice(start, start + step)]
+        deviations = spread.deviations(rows, half).reshape(-1, *own.shape)
+        logits = torch.cat([own + deviations, own - deviations])
+        each = likelihood.predictive(logits.flatten(0, 1))
+        log_probs = each.log_probs.unflatten(0, logits.shape[:2])
+        entropy = each.entropy.unflatten(0, logits.shape[:2]).mean(0)
+        weights = output.new_full((len(logits),), 1 / len(logits))
+        kept = (log_probs, weights) if keep and log_probs.ndim > 3 else None
+        parts.append(ClassPrediction(log_probs.logsumexp(0) - math.log(len(logits)), entropy, kept))
+    return join(parts)
+
+
+def _probit(
+    likelihood: Likelihood, output: Tensor, spread: Spread, sampled: Prediction | None
+) -> Prediction:
+    moderation = (1 + math.pi / 8 * spread.variances.reshape(output.shape)).rsqrt()
+    moderated = likelihood.predictive(output * moderation)
+    if sampled is None:
+        return _WithoutDraws(moderated.log_probs)
+    # The draws' entropies are set against their own average, not the probit's, so that the
+    # probit's error does not pass for disagreement.
+    mean_entropy = (moderated.entropy - sampled.mutual_information).clamp(min=0)
+    return ClassPrediction(moderated.log_probs, mean_entropy)
+
+
+def _gaussian(
+    likelihood: Likelihood,
+    output: Tensor,
+    variances: Tensor,
+    spreads: Sequence[Spread],
+    covariance: Tensor | None,
+) -> Prediction:
+    means: Tensor | None = None
+    if isinstance(likelihood, Gaussian):
+        mean, noise = output, likelihood.predictive(output).variance
+    else:
+        mean, log_variance = HeteroscedasticGaussian.split(output)
+        variances, variance_of_log = HeteroscedasticGaussian.split(variances)
+        noise = (log_variance + variance_of_log / 2).exp()  # The mean of a log-normal.
+        indices = torch.arange(output.numel(), device=output.device).view_as(output).chunk(2, -1)[0]
+        means = indices[0].flatten()
+        if covariance is not None:
+            covariance = covariance[indices.reshape(-1, 1), indices.flatten()]
+    blocks: Callable[[], Iterator[Tensor]] | None = functools.partial(_blocks, spreads, means)
+    known = all(spread.whole for spread in spreads)
+    return GaussianPrediction(mean, variances, noise, blocks if known else None, covariance)
+
+
+def _blocks(spreads: Sequence[Spread], means: Tensor | None) -> Iterator[Tensor]:
+    for spread in spreads:
+        for blocks in spread.blocks():
+            yield blocks if means is None else blocks[:, means.unsqueeze(1), means]

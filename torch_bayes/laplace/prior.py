@@ -1,0 +1,123 @@
+"""The prior's precisions: as users give them, by parameter, and in groups that share one."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..checks import as_real
+from .names import Names, layer_of, matching
+
+PriorPrecision = float | Tensor | Mapping[str, float | Tensor]
+Precisions = dict[str, Tensor]
+"""For each parameter, α in float64, in a shape that broadcasts to the parameter's."""
+
+Groups = str | Mapping[str, Names]
+Shapes = Mapping[str, Sequence[int]]
+
+
+class Group(NamedTuple):
+    """Parameters that share one α; or, if ``by_input``, a weight with an α for each input."""
+
+    label: str
+    names: list[str]
+    by_input: bool = False
+
+    def total(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The sum of per-element values over what each α governs, in the shape of α."""
+        if not self.by_input:
+            return torch.stack([values[name].sum() for name in self.names]).sum()
+        weight = values[self.names[0]]
+        return weight.sum([0, *range(2, weight.ndim)], keepdim=True)
+
+    def labelled(self, values: Tensor) -> dict[str, float]:
+        if not self.by_input:
+            return {self.label: float(values)}
+        return {f"{self.label}[{i}]": value for i, value in enumerate(values.flatten().tolist())}
+
+
+def checked_prior(
+    prior: PriorPrecision, known: Mapping[str, str]
+) -> float | dict[str, float | Tensor]:
+    """A checked copy, whose keys each name some parameter."""
+    if not isinstance(prior, Mapping):
+        hint = "For several values, pass a dict from names to numbers."
+        return as_real("prior_precision", prior, positive=True, hint=hint)
+    for pattern in prior:
+        matching(pattern, known, "prior_precision")
+    return {pattern: _checked_value(pattern, value) for pattern, value in prior.items()}
+
+
+def by_parameter(
+    prior: PriorPrecision, known: Mapping[str, str], shapes: Shapes, device: torch.device
+) -> Precisions:
+    """Each chosen parameter's α. The first key that matches it wins."""
+    values: dict[str, float | Tensor] = {}
+    for pattern, value in prior.items() if isinstance(prior, Mapping) else [("", prior)]:
+        names = (
+            [known[pattern]] if pattern in known else matching(pattern, known, "prior_precision")
+        )
+        values = dict.fromkeys(names, _checked_value(pattern, value)) | values
+    if missing := [name for name in shapes if name not in values]:
+        raise ValueError(
+            f'prior_precision has no value for {missing[0]}. Add it, or end with "*" for the rest.'
+        )
+    precisions = {n: torch.as_tensor(values[n], dtype=torch.float64, device=device) for n in shapes}
+    for name, alpha in precisions.items():
+        try:
+            alpha.expand(*shapes[name]) if alpha.ndim else None
+        except (RuntimeError, TypeError):
+            raise ValueError(
+                f"prior_precision of shape {tuple(alpha.shape)} does not broadcast to {name}, of "
+                f"shape {tuple(shapes[name])}."
+            ) from None
+    return precisions
+
+
+def as_given(precisions: Precisions) -> dict[str, float | Tensor]:
+    return {name: alpha.cpu() if alpha.ndim else float(alpha) for name, alpha in precisions.items()}
+
+
+def make_groups(
+    groups: Groups, relevance: Names | bool, known: Mapping[str, str], shapes: Shapes
+) -> list[Group]:
+    """Weights under ``relevance`` come first, and leave the group that they would be in."""
+    chosen = {alias: name for alias, name in known.items() if name in shapes}
+    members: dict[str, list[str]] = {}
+    if isinstance(groups, Mapping):
+        taken: set[str] = set()
+        for label, patterns in groups.items():
+            members[label] = [n for n in matching(patterns, chosen, "groups") if n not in taken]
+            taken.update(members[label])
+    elif groups in ("all", "layer", "tensor"):
+        for name in shapes:
+            label = {"all": "all", "layer": layer_of(name), "tensor": name}[groups]
+            members.setdefault(label, []).append(name)
+    else:
+        raise ValueError(
+            'groups must be "all", "layer", "tensor", or a dict such as {"biases": "*.bias"}, but '
+            f"is {groups!r}."
+        )
+
+    weights = [name for name, shape in shapes.items() if len(shape) > 1]
+    if isinstance(relevance, bool):
+        by_input = weights[:1] if relevance else []
+    else:
+        by_input = [name for name in matching(relevance, chosen, "relevance") if name in weights]
+    if relevance and not by_input:
+        raise ValueError("relevance needs a weight matrix, with one column for each input.")
+    shared = {label: [n for n in names if n not in by_input] for label, names in members.items()}
+    return [
+        *(Group(name, [name], by_input=True) for name in by_input),
+        *(Group(label, names) for label, names in shared.items() if names),
+    ]
+
+
+def _checked_value(pattern: str, value: float | Tensor) -> float | Tensor:
+    name = f"prior_precision[{pattern!r}]" if pattern else "prior_precision"
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        return as_real(name, value, positive=True)
+    if not (value.isfinite() & (value > 0)).all():
+        raise ValueError(f"{name} must be finite and above 0 in every element.")
+    return value.detach().clone()

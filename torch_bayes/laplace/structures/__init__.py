@@ -1,0 +1,94 @@
+"""Ways to hold the Gauss-Newton matrix: whole, as Kronecker factors, or as its diagonal."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ...checks import check_fits, limit_on
+from ..blocks import Block
+from .base import Account, Curvature, Posterior
+from .diagonal import Diagonal
+from .factorised import Factorised
+from .full import Correlated, Full
+from .kronecker import Kronecker
+
+__all__ = [
+    "STRUCTURES",
+    "Account",
+    "Correlated",
+    "Curvature",
+    "Factorised",
+    "Posterior",
+    "check_size",
+    "empty_curvatures",
+    "kinds",
+    "stored_bytes",
+    "warn_of_diagonals",
+]
+
+STRUCTURES = ("full", "kron", "diag")
+_ALWAYS_DIAGONAL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+_COPIES = 3  # The sums, their factorisation, and an inverse or a workspace.
+
+
+def kinds(structure: str, blocks: Sequence[Block]) -> list[tuple[type[Curvature], list[Block]]]:
+    """The independent pieces of the curvature, in the order of the blocks."""
+    if structure == "full":
+        return [(Full, list(blocks))]
+    # Kronecker factors would ignore that a shared layer's calls add up before they are squared.
+    return [
+        (Kronecker if structure == "kron" and b.factored and not b.shared else Diagonal, [b])
+        for b in blocks
+    ]
+
+
+def warn_of_diagonals(structure: str, blocks: Sequence[Block], model: nn.Module) -> None:
+    """Vectors and embeddings are diagonal as a matter of course, but a weight matrix is news."""
+    names = [
+        name
+        for block in blocks
+        for name, shape in block.shapes.items()
+        if (block.shared or not block.factored) and sum(size > 1 for size in shape) > 1
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), _ALWAYS_DIAGONAL)
+    ]
+    if structure == "kron" and names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(
+            f"Kronecker factors are not to be had for {', '.join(names[:3])}{more}, so the exact "
+            "diagonal stands in there. Factors need a Linear layer or an ungrouped convolution "
+            "that runs once, with weights of its own and examples on its first axis.",
+            stacklevel=3,
+        )
+
+
+def stored_bytes(structure: str, blocks: Sequence[Block], parts: int = 1) -> int:
+    layouts = (kind.layout(own, parts) for kind, own in kinds(structure, blocks))
+    return 8 * sum(math.prod(shape) for layout in layouts for shape in layout.values())
+
+
+def check_size(structure: str, blocks: Sequence[Block], device: torch.device) -> None:
+    sizes = {name: _COPIES * stored_bytes(name, blocks) for name in STRUCTURES}
+    limit = limit_on(device)
+    fitting = [f'"{name}" ({size / 1e9:.2g} GB)' for name, size in sizes.items() if size <= limit]
+    others = f"structure={' or '.join(fitting)}, or " if fitting else ""
+    check_fits(
+        sizes[structure],
+        f'structure="{structure}" for {sum(block.size for block in blocks):,} weights',
+        f'Use {others}fewer weights, such as subset="last_layer".',
+        device,
+    )
+
+
+def empty_curvatures(
+    structure: str, blocks: Sequence[Block], parts: int, device: torch.device
+) -> list[Curvature]:
+    def zeros(shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=device)
+
+    return [
+        kind(own, {name: zeros(shape) for name, shape in kind.layout(own, parts).items()})
+        for kind, own in kinds(structure, blocks)
+    ]

@@ -1,0 +1,35 @@
+"""The posterior of one block, under the diagonal or the Kronecker structure."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..blocks import Jacobian
+from .base import normal
+
+
+class Factorised(NamedTuple):
+    """The block's matrix is its mean plus unit_basis·Z·input_basisᵀ, with Z ~ N(0, variances).
+
+    A basis of None is the identity.
+    """
+
+    variances: Tensor
+    unit_basis: Tensor | None = None
+    input_basis: Tensor | None = None
+
+    def rotated(self, jacobians: Sequence[Jacobian]) -> Jacobian:
+        [(inputs, grads)] = jacobians
+        return Jacobian(times(inputs, self.input_basis), times(grads, self.unit_basis))
+
+    def draw(self, generator: torch.Generator) -> list[Tensor]:
+        matrix = normal(self.variances, generator) * self.variances.sqrt()
+        if self.unit_basis is not None:
+            matrix = self.unit_basis @ matrix
+        return [matrix if self.input_basis is None else matrix @ self.input_basis.T]
+
+
+def times(rows: Tensor, basis: Tensor | None) -> Tensor:
+    return rows if basis is None else rows @ basis

@@ -1,0 +1,157 @@
+"""One layer's Gauss-Newton matrix as G ⊗ A, with weight and bias in one block.
+
+A is the mean of a·aᵀ over examples and positions, and G the sum of g·gᵀ, for the layer's inputs a
+and its outputs' gradients g. The prior is added exactly, in the factors' eigenbases.
+
+Martens and Grosse (2015), "Optimizing neural networks with Kronecker-factored approximate
+curvature"; Grosse and Martens (2016), "A Kronecker-factored approximate Fisher matrix for
+convolution layers".
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..blocks import Block, Jacobian
+from ..outputs import OutputHessian
+from .base import Account, Curvature, add_gram, mirror, weighted_parts
+from .factorised import Factorised
+
+
+class Kronecker(Curvature):
+    """``tensors["inputs"]`` sums a·aᵀ, until ``finish`` puts A's eigenvectors there."""
+
+    def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
+        super().__init__(blocks, tensors)
+        self._rows = 0
+        self._units: tuple[Tensor, Tensor, Tensor | None] | None = None
+
+    @staticmethod
+    def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
+        units, inputs = blocks[0].units, blocks[0].inputs
+        return {"units": (parts, units, units), "inputs": (inputs, inputs), "spectrum": (inputs,)}
+
+    def add(self, jacobians: Sequence[Jacobian], part: int) -> None:
+        for grads in jacobians[0].grads.flatten(0, 2).split(2048):  # So float64 stays in cache.
+            add_gram(self.tensors["units"][part], grads)
+
+    def add_head(self, inputs: Tensor, hessian: OutputHessian, part: int) -> None:
+        total = self.tensors["units"][part]
+        total.diagonal().add_(hessian.diagonal.sum((0, 1)))
+        if hessian.probs is not None:
+            add_gram(total, hessian.probs.flatten(0, 1), sign=-1)
+
+    def add_inputs(self, inputs: Tensor) -> None:
+        for rows in inputs.split(4096):
+            add_gram(self.tensors["inputs"], rows)
+        self._rows += len(inputs)
+
+    def finish(self) -> None:
+        mirror(self.tensors["units"])
+        mirror(factor := self.tensors["inputs"].div_(max(self._rows, 1)))
+        self.tensors["spectrum"], basis = _eigen(factor)
+        self.tensors["inputs"] = factor.zero_().fill_diagonal_(1) if basis is None else basis
+
+    def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
+        alphas = self._by_input(prior)
+        unit_spectrum, unit_basis = self._unit_eigen(scales)
+        if self.blocks[0].has_bias and _all_equal(alphas[:-1]) and not by_input:
+            log_determinant, gammas, traces = self._with_own_bias_prior(alphas, unit_spectrum)
+        else:
+            spectrum, basis = self._whitened_input_eigen(alphas)
+            products = torch.outer(unit_spectrum, spectrum)
+            log_determinant, shrunk = products.log1p().sum(), spectrum / (products + 1)
+            gammas, traces = unit_spectrum @ shrunk, shrunk.sum(1)
+            if basis is not None and (by_input or self.blocks[0].has_bias):
+                gammas = basis.square() @ gammas
+        # γ of a part is Σₖ (its Rayleigh quotient in unit direction k)·tracesₖ.
+        quotients = unit_spectrum.unsqueeze(0)
+        if len(parts := self.tensors["units"]) > 1:
+            turned = parts if unit_basis is None else unit_basis.T @ parts @ unit_basis
+            quotients = scales.unsqueeze(1) * turned.diagonal(dim1=1, dim2=2)
+        return Account(log_determinant, [gammas.unsqueeze(0)], quotients @ traces)
+
+    def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Factorised:
+        alphas = self._by_input(prior)
+        unit_spectrum, unit_basis = self._unit_eigen(scales)
+        spectrum, basis = self._whitened_input_eigen(alphas)
+        variances = torch.outer(unit_spectrum, spectrum).add_(1).reciprocal_()
+        if basis is None or _all_equal(alphas):
+            variances /= alphas
+        else:
+            basis = basis * alphas.rsqrt().unsqueeze(1)
+        bases = (None if each is None else each.to(dtype) for each in (unit_basis, basis))
+        return Factorised(variances.to(dtype), *bases)
+
+    def _by_input(self, prior: Sequence[Tensor]) -> Tensor:
+        if len(prior[0]) > 1 and not (prior[0] == prior[0][0]).all():
+            raise ValueError(
+                f"The prior precision of layer {self.blocks[0].layer!r} differs between its output "
+                'units, which structure="kron" cannot hold. Use "diag" or "full".'
+            )
+        return prior[0][0]
+
+    def _unit_eigen(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
+        """G's eigenvalues and eigenvectors. A common change of the scales keeps the latter."""
+        ratios = scales / scales[0]
+        if self._units is None or not torch.equal(self._units[0], ratios):
+            parts = self.tensors["units"]
+            factor = parts[0] if len(parts) == 1 else weighted_parts(parts, ratios)
+            self._units = (ratios, *_eigen(factor))
+        return self._units[1] * scales[0], self._units[2]
+
+    def _whitened_input_eigen(self, alphas: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The eigenvalues and eigenvectors of D^−½·A·D^−½, for D = diag(α)."""
+        spectrum, basis = self.tensors["spectrum"], self.tensors["inputs"]
+        if _all_equal(alphas):
+            return spectrum / alphas[0], basis
+        root = basis * spectrum.sqrt() * alphas.rsqrt().unsqueeze(1)
+        return _eigen(root @ root.T)
+
+    def _with_own_bias_prior(
+        self, alphas: Tensor, unit_spectrum: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A bias with its own α changes each unit's precision by rank one.
+
+        Sherman and Morrison's formula then saves the eigendecomposition at each step of tuning.
+        """
+        weight, bias = alphas[0], alphas[-1]
+        spectrum, shares = self.tensors["spectrum"], self.tensors["inputs"][-1].square()
+        ratios = torch.outer(unit_spectrum, spectrum / weight).add_(1)
+        log_determinant, shrinkage = ratios.log().sum(), ratios.reciprocal_()
+        # With α = weight throughout, the bias in unit direction k is this much data and prior:
+        from_data = unit_spectrum * (shrinkage @ (shares * spectrum)) / weight
+        from_prior = shrinkage @ shares
+        change = from_data + from_prior * bias / weight
+        log_determinant += (change * weight / bias).log().sum()
+        traces = shrinkage @ spectrum / weight
+        overlap = shrinkage.square_() @ (shares * spectrum) / weight**2
+        traces -= (bias - weight) * overlap / change
+        of_bias = (from_data / change).sum()
+        gammas = ((unit_spectrum @ traces - of_bias) / max(len(alphas) - 1, 1)).repeat(len(alphas))
+        gammas[-1] = of_bias
+        return log_determinant, gammas, traces
+
+
+def _all_equal(values: Tensor) -> bool:
+    return bool((values == values[:1]).all())
+
+
+def _eigen(factor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Eigenvalues and eigenvectors (None for the identity) of a positive semi-definite matrix.
+
+    Rows with nothing off the diagonal are left out of the work: dead units, a kernel's taps that
+    meet only padding, Gaussian outputs.
+    """
+    spectrum = factor.diagonal().clone()
+    counts = torch.cat([strip.count_nonzero(1) for strip in factor.split(256)])
+    [coupled] = (counts > (spectrum != 0)).nonzero(as_tuple=True)
+    if len(coupled) == 0:
+        return spectrum.clamp_(min=0), None
+    if len(coupled) == len(factor):
+        spectrum, basis = torch.linalg.eigh(factor)
+    else:
+        rows, basis = coupled.unsqueeze(1), torch.zeros_like(factor).fill_diagonal_(1)
+        spectrum[coupled], basis[rows, coupled] = torch.linalg.eigh(factor[rows, coupled])
+    return spectrum.clamp_(min=0), basis

@@ -1,0 +1,154 @@
+"""Trains the weights, the prior and the noise together."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..batches import Forward
+from ..checks import as_count, as_real, as_seed
+from ..likelihoods import Gaussian, Likelihood
+from . import names, prior
+from .evidence import Hyperparameters
+from .first_order import train_by_adam
+from .fitting import checked_targets, noise_of, peek
+from .laplace import Laplace
+from .names import Names
+from .network import Network, private_copy
+from .prior import Groups, PriorPrecision
+from .probe import make_plan, probe_inputs
+from .problem import Problem
+from .second_order import train_by_gauss_newton
+
+# The full matrix is the default while a step costs about a tenth of a second on a CPU.
+_MOST_FULL_WEIGHTS = 1200
+_MOST_FULL_WORK = 2e9
+_FIRST_NOISE = 0.1  # As a share of the targets' spread.
+
+
+def train_with_evidence(
+    model: nn.Module,
+    likelihood: Likelihood,
+    data: Any,
+    *,
+    structure: str | None = None,
+    groups: Groups = "tensor",
+    noise: bool = True,
+    relevance: Names | bool = False,
+    prior_precision: PriorPrecision = 0.1,
+    steps: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    progress: bool | None = None,
+    forward: Forward | None = None,
+) -> Laplace:
+    """Train ``model`` in place, with the prior and noise set by the evidence, not by validation.
+
+    It minimises −log p(data | w, β) + ½·Σ α·w², and as it goes sets
+
+        α ← γ/‖w‖²,   1/β ← Σ(y − t)²/(N − γ)
+
+    The network first learns under a weak prior and little noise. Otherwise a fresh one, which
+    explains nothing, would have the data declared noise and its weights driven to zero.
+
+    Args:
+        model: The network, fresh or trained. It is changed only if training succeeds.
+        likelihood: With ``noise``, a Gaussian's ``std`` says only whether outputs share a level.
+        data: One batch, or an iterable of batches that can be read again.
+        structure: ``"full"`` trains by Levenberg-Marquardt on all the data, and ``"kron"`` and
+            ``"diag"`` by Adam. None takes ``"full"`` for small problems, and else ``"kron"``.
+        groups, noise, relevance: As for ``Laplace.optimize_hyperparameters``.
+        prior_precision: The first α.
+        steps: At most 300 of Levenberg-Marquardt's; or Adam's, 4,000 or ten epochs if that is more.
+        lr: Adam's: 0.01 where a batch is all the data, and 0.002 on minibatches.
+        batch_size: Adam's. None takes batches as they come, and cuts one of over 1,024 rows to 128.
+        seed: Fixes minibatches and dropout. None draws it from torch's generator.
+        progress: Whether to show a progress bar. None shows it for long runs in a terminal.
+        forward: ``forward(model, x)``, in place of the default call.
+
+    Returns:
+        The fitted and tuned approximation. Its ``tuning.converged`` says whether the weights and
+        the hyperparameters had settled together.
+
+    Example:
+        >>> x = torch.linspace(-3, 3, 100).unsqueeze(1)
+        >>> y = x.sin() + 0.1 * torch.randn(100, 1)
+        >>> model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
+        >>> laplace = tb.train_with_evidence(model, tb.Gaussian(std=50.0), (x, y))
+        >>> round(laplace.likelihood.std.item(), 1)
+        0.1
+
+    MacKay (1992), "A practical Bayesian framework for backpropagation networks"; Foresee and Hagan
+    (1997), "Gauss-Newton approximation to Bayesian learning".
+    """
+    options: dict[str, Any] = {"prior_precision": prior_precision, "forward": forward}
+    likelihood = Laplace(model, likelihood, structure=structure or "kron", **options).likelihood
+    if isinstance(data, Iterator):
+        raise TypeError(
+            "Training reads the data many times, and an iterator can be read once. Pass tensors, "
+            "a list or a DataLoader."
+        )
+    steps = None if steps is None else as_count("steps", steps, least=1)
+    lr = None if lr is None else as_real("lr", lr, positive=True)
+
+    network, known = Network(model, forward), names.aliases(model)
+    inputs = probe_inputs(peek(data, batch_size)[0], network.device)
+    plan, _ = make_plan(network, model, names.chosen("all", known), False, inputs)
+    examples, spread = _survey(data, likelihood)
+    if noise and isinstance(likelihood, Gaussian):
+        likelihood.std = _FIRST_NOISE * spread
+    if structure is None:
+        work = examples * plan.output_size * plan.size**2
+        structure = (
+            "full" if plan.size <= _MOST_FULL_WEIGHTS and work <= _MOST_FULL_WORK else "kron"
+        )
+
+    made = prior.make_groups(groups, relevance, known, plan.shapes)
+    problem = Problem(network, plan, structure, likelihood, data, examples, made, noise)
+    precisions = prior.by_parameter(prior_precision, known, plan.shapes, network.device)
+    hyper = Hyperparameters(precisions, noise_of(likelihood))
+    hidden, delay = (None, 2) if progress is None else (not progress, 0)
+    with tqdm(desc="training", unit=" steps", disable=hidden, delay=delay) as bar:
+        if structure == "full":
+            hyper, converged, taken = train_by_gauss_newton(problem, hyper, steps, bar)
+        else:
+            student = private_copy(model)
+            arguments = (steps, lr, batch_size, as_seed(seed), bar)
+            hyper, converged, taken = train_by_adam(problem, hyper, student, *arguments)
+
+    before = copy.deepcopy(model.state_dict())
+    options["prior_precision"] = prior.as_given(hyper.precisions)
+    laplace = Laplace(model, problem.likelihood_at(hyper), structure=structure, **options)
+    try:
+        model.load_state_dict(network.model.state_dict())
+        laplace.fit(data, progress=progress)
+        tuning = laplace.optimize_hyperparameters(groups=groups, noise=noise, relevance=relevance)
+    except Exception:
+        model.load_state_dict(before)
+        raise
+    laplace.tuning = tuning._replace(converged=converged and tuning.converged, iterations=taken)
+    return laplace
+
+
+def _survey(data: Any, likelihood: Likelihood) -> tuple[int, Tensor]:
+    """Checks the data. Returns their number, and the targets' spread in the shape of ``std``."""
+    std = noise_of(likelihood)
+    shape = torch.Size() if std is None else std.shape
+    examples, count, total, squares = 0, 0, torch.zeros(()).double(), torch.zeros(()).double()
+    for batch in peek(data, None)[1]:
+        examples += len(targets := checked_targets(batch))
+        if std is not None:
+            width = targets.shape[-1] if targets.ndim > 1 else 1
+            rows = targets.detach().reshape(-1, width).cpu().double()
+            count, total, squares = (
+                count + len(rows),
+                total + rows.sum(0),
+                squares + rows.square().sum(0),
+            )
+    variances = (squares / max(count, 1) - (total / max(count, 1)).square()).clamp(min=0)
+    spread = (variances if variances.shape == shape else variances.mean().expand(shape)).sqrt()
+    return examples, spread.where(spread > 0, 1.0)
