@@ -51,4 +51,7 @@ def _epoch(data: Any, batch_size: int | None) -> Iterator[Batch]:
     batch_size = min(as_count("batch_size", batch_size, least=1), size)
     # A short last batch would have a noisier gradient. The rows left out differ in each epoch.
     order = torch.randperm(size, device="cpu")[: size - size % batch_size]
+    devices = {getattr(part, "device", "cpu") for part in whole if part is not None}
+    if len(devices) == 1:
+        order = order.to(devices.pop())  # Once an epoch, as each such copy stalls a GPU.
     yield from map(whole.rows, order.split(batch_size))

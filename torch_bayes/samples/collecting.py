@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ..checks import DivergenceError, all_finite, as_count, divergence_message
 
 # Off the CPU the kernels do not look for NaN, and a long burn-in should not run on in vain.
-_STEPS_BETWEEN_CHECKS = 1000
+STEPS_BETWEEN_CHECKS = 1000
 
 
 @runtime_checkable
@@ -53,16 +53,24 @@ class Thinning:
         step = self.sampler.steps_taken
         if self.sampler.diverged_at is not None:
             raise DivergenceError(divergence_message(self.sampler.diverged_at))
-        if step % _STEPS_BETWEEN_CHECKS == 0 and not all_finite(self.model.parameters()):
+        if step % STEPS_BETWEEN_CHECKS == 0 and not all_finite(self.model.parameters()):
             raise DivergenceError(divergence_message(step))
-        due = step > self.burn_in and (step - self.burn_in) % self.every == 0
+        due = step == next_draw(step - 1, self.burn_in, self.every)
         return due and self.sampler.draw_weight > 0
 
 
-def identity(sampler: Chain) -> tuple[str, int]:
-    """What keys the run's noise, and the digest of how it began (0 until it has)."""
+def next_draw(step: int, burn_in: int, every: int) -> int:
+    """The first step after ``step`` that is a draw."""
+    return burn_in + (max(0, step - burn_in) // every + 1) * every
+
+
+def identity(sampler: Chain, row: int = 0) -> tuple[str, int]:
+    """What keys the run's noise, and the digest of how it began (0 until it has).
+
+    ``row`` picks one of several chains that the sampler holds stacked.
+    """
     group = sampler.param_groups[0]
-    name = f"{type(sampler).__name__} with seed {group['seed']}, chain {group['chain']}"
+    name = f"{type(sampler).__name__} with seed {group['seed']}, chain {group['chain'] + row}"
     return name, group["origin"]
 
 

@@ -150,6 +150,18 @@ class Samples:
         finally:
             self._collecting.remove(chain)
 
+    def record(
+        self, stacks: Snapshot, runs: dict[int, str], weight: float, step: int, origin: int
+    ) -> None:
+        """For ``tb.sample``: store a draw of each chain in ``runs``, from its row of the stacks."""
+        live, description = self._subject.tensors(), self._subject.description()
+        on_host = {name: stacks.get(name, tensor).detach().cpu() for name, tensor in live.items()}
+        for chain, run in runs.items():
+            snapshot = {name: t[chain] if name in stacks else t for name, t in on_host.items()}
+            draw = self._ledger.next_draw(chain, weight, step, run, origin)
+            self._store.write(draw, snapshot, description)
+            self._ledger.append(draw)
+
     def discard_after(self, step: int, *, chain: int = 0) -> None:
         """Delete a chain's draws from after a sampler step, such as those of a diverging end."""
         for draw in reversed(self._ledger.rewind(chain, as_count("step", step))):

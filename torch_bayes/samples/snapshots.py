@@ -34,8 +34,23 @@ class Subject(nn.Module):
 
     def tensors(self) -> Snapshot:
         """The live parameters and persistent buffers."""
-        own = dict(self.named_parameters()) | dict(self.named_buffers())
+        own = self.members()
         return {name: own[name] for name in self._names().values()}
+
+    def members(self) -> Snapshot:
+        """The live parameters and all buffers."""
+        return dict(self.named_parameters()) | dict(self.named_buffers())
+
+    def slots(self) -> dict[str, str]:
+        """The name of the member that each module's each attribute holds."""
+        # Each slot is named once: torch's own untying fails to restore a module that is used twice.
+        names = {id(tensor): name for name, tensor in self.members().items()}
+        return {
+            f"{prefix}.{local}": names[id(tensor)]
+            for prefix, module in self.named_modules()
+            for members in (module.named_parameters, module.named_buffers)
+            for local, tensor in members(recurse=False, remove_duplicate=False)
+        }
 
     def is_finite(self) -> bool:
         return all_finite(t for name, t in self.tensors().items() if name not in self._masks)
@@ -47,16 +62,7 @@ class Subject(nn.Module):
 
     def runner(self) -> Callable[[Snapshot, Callable[[], Result]], Result]:
         """``run(snapshot, function)`` calls ``function`` with the snapshot's tensors in place."""
-        live = self.tensors()
-        # Each slot is named once: torch's own untying fails to restore a module that is used twice.
-        names = {id(tensor): name for name, tensor in live.items()}
-        slots = {
-            f"{prefix}.{local}": names[id(tensor)]
-            for prefix, module in self.named_modules()
-            for members in (module.named_parameters, module.named_buffers)
-            for local, tensor in members(recurse=False, remove_duplicate=False)
-            if id(tensor) in names
-        }
+        live, slots = self.tensors(), self.slots()
 
         def run(snapshot: Snapshot, function: Callable[[], Result]) -> Result:
             cast = {name: snapshot[name].to(live[name]) for name in live.keys() & snapshot}

@@ -1,0 +1,117 @@
+"""Turns a step into a fixed list of operations and compiles it, where that is right and pays."""
+
+import contextlib
+import enum
+import pickle
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+Function = Callable[..., Sequence[Tensor]]
+"""Maps tensors to tensors. It may read other tensors, and change them in place."""
+
+# The steps from which each level saves more time than it takes to set up. They are fixed, and not
+# timed on the spot, so that a seed always gives the same draws.
+_STEPS_TO_TRACE = 1_000
+_STEPS_TO_COMPILE = 200_000
+
+
+class Level(enum.IntEnum):
+    """How much of a step is fixed beforehand. On CUDA a fixed step is replayed as a graph."""
+
+    EAGER = 0
+    TRACED = 1
+    COMPILED = 2
+
+
+def level_for(compile: bool | None, steps: int) -> Level:
+    if compile not in (None, True, False):
+        raise ValueError(f"compile must be None, True or False, but is {compile!r}.")
+    if compile is not None:
+        return Level.COMPILED if compile else Level.EAGER
+    return Level((steps >= _STEPS_TO_TRACE) + (steps >= _STEPS_TO_COMPILE))
+
+
+def accelerated(
+    function: Function, example: Sequence[Tensor], level: Level, *, required: bool
+) -> Function | None:
+    """``function`` for inputs shaped like ``example``; or None, with a warning, if it won't trace.
+
+    It is called a few times on the way. If it is ``required``, a failure raises instead.
+    """
+    try:
+        traced = _traced(function, example)
+    except Exception as error:  # A model can fail to trace in any way.
+        fall_back("The step cannot be traced", error, "It runs eagerly", required=required)
+        return None
+    if level < Level.COMPILED:
+        return traced
+    try:
+        # Each trace has its own code object, so torch's limit on recompiling is never reached.
+        compiled = torch.compile(traced, fullgraph=True, dynamic=False)
+        with torch.no_grad():
+            compiled(*example)
+    except Exception as error:
+        fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
+        return traced
+    return compiled
+
+
+def fall_back(problem: str, cause: Exception | str, instead: str, *, required: bool) -> None:
+    """Say why a faster way is closed, as a warning or, if it was ``required``, as an error."""
+    if isinstance(cause, torch.OutOfMemoryError):
+        raise cause
+    reason = str(cause).strip().partition("\n")[0][:300].rstrip(".")
+    if required:
+        error = RuntimeError(f"{problem} ({reason}). Pass compile=None or compile=False.")
+        raise error from (cause if isinstance(cause, Exception) else None)
+    warnings.warn(f"{problem} ({reason}). {instead}, which is slower.", stacklevel=2)
+
+
+@contextlib.contextmanager
+def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Undoes what trial runs do to buffers, such as BatchNorm's statistics."""
+    saved = [(tensor, tensor.clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, value in saved:
+            tensor.copy_(value)
+
+
+def _traced(function: Function, example: Sequence[Tensor]) -> Function:
+    """Refuses what a trace would freeze without a word."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # It loads SymPy, which takes a second.
+
+    def generator_states() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = generator_states()
+    first, second = (make_fx(lambda *tensors: function(*tensors))(*example) for _ in range(2))
+    if generator_states() != before:
+        raise RuntimeError("it draws from Python's or NumPy's generator")
+    if first.code != second.code:
+        raise RuntimeError("it does not do the same at each call")
+    on_cuda = any(_value(node).is_cuda for node in first.graph.nodes)
+    for node in first.graph.nodes:
+        tags = getattr(node.target, "tags", ())
+        if torch.Tag.dynamic_output_shape in tags and not _picks_by_number(node):
+            raise RuntimeError(f"the shape that {node.target} gives depends on the data")
+        if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
+            raise RuntimeError("it draws random numbers on the CPU")
+    return first.forward
+
+
+def _picks_by_number(node: fx.Node) -> bool:
+    masks = (_value(index).dtype in (torch.bool, torch.uint8) for index in node.all_input_nodes[1:])
+    return node.target is torch.ops.aten.index.Tensor and not any(masks)
+
+
+def _value(node: fx.Node) -> Tensor:
+    """A stand-in with the type and device of the node's result, if that is one tensor."""
+    value = node.meta.get("val")
+    return value if isinstance(value, Tensor) else torch.empty(0, device="meta")

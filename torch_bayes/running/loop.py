@@ -1,0 +1,152 @@
+"""Advances the chains block by block, and between blocks draws, checks and saves."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..checks import DivergenceError, divergence_message
+from ..feed import Feed
+from ..randomness import seeded
+from ..samples import Samples
+from ..samples.collecting import STEPS_BETWEEN_CHECKS, identity, next_draw
+from .chains import Chains
+from .resuming import Checkpoint, digest
+
+_SECONDS_BETWEEN_CHECKPOINTS = 30
+
+
+@dataclasses.dataclass
+class Loop:
+    chains: Chains
+    samples: Samples
+    feeds: list[Feed]
+    checkpoint: Checkpoint
+    #: Fingerprints of all that must stay the same for a run to resume.
+    digests: dict[str, int]
+    seed: int
+    burn_in: int
+    every: int
+    #: The step by which each diverged chain was seen to have done so.
+    diverged: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    def run(self, steps: int, progress: bool | None) -> None:
+        """Go on from the checkpoint, if there is one, until each chain has taken ``steps``."""
+        self._resume(steps)
+        chains, saved_at, interrupt = self.chains, time.monotonic(), threading.Event()
+        hidden = None if progress is None else not progress
+        bar = tqdm(desc="sampling", total=steps, initial=chains.steps_taken, disable=hidden)
+        try:
+            with bar, _deferring(interrupt):
+                while chains.steps_taken < steps and not interrupt.is_set():
+                    bar.update(self._advance(steps))
+                    if time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
+                        self._save()
+                        saved_at = time.monotonic()
+                self._save()
+        except KeyboardInterrupt:
+            interrupt.set()  # It came in mid-step, so the last checkpoint stands.
+        if interrupt.is_set():
+            resume = " Call again with the same directory to go on." if self.checkpoint.path else ""
+            warnings.warn(
+                f"Interrupted after {chains.steps_taken:,} of {steps:,} steps: returning the "
+                f"{len(self.samples):,} draws so far.{resume}",
+                stacklevel=3,
+            )
+
+    def _advance(self, steps: int) -> int:
+        """Take one block. Where it ends depends only on where it starts, resumed or not."""
+        chains, start = self.chains, self.chains.steps_taken
+        draw = next_draw(start, self.burn_in, self.every)
+        end = min(start + chains.minibatches.most_steps, draw, steps)
+        with seeded(self.seed, "steps", start, device=chains.device):
+            weight = chains.advance(end - start)
+        if end in (draw, steps) or end // STEPS_BETWEEN_CHECKS > start // STEPS_BETWEEN_CHECKS:
+            self._drop_diverged()
+        if end == draw and weight > 0:
+            self._draw(weight)
+        return end - start
+
+    def _draw(self, weight: float) -> None:
+        chains = self.chains
+        sound = (chain for chain in range(chains.count) if chain not in self.diverged)
+        runs = {chain: identity(chains.sampler, chain)[0] for chain in sound}
+        self.samples.record(chains.stacks, runs, weight, chains.steps_taken, digest(self.digests))
+
+    def _drop_diverged(self) -> None:
+        step = self.chains.steps_taken
+        if not (new := [chain for chain in self.chains.diverged() if chain not in self.diverged]):
+            return
+        if len(new) + len(self.diverged) == self.chains.count:
+            several = f"All {self.chains.count} chains are lost. " if self.chains.count > 1 else ""
+            raise DivergenceError(several + divergence_message(step))
+        self.diverged |= dict.fromkeys(new, step)
+        self._discard(new)
+
+    def _discard(self, lost: list[int]) -> None:
+        # A chain grows for some time before it overflows, so its earlier draws are suspect too.
+        for chain in lost:
+            self.samples.discard_after(0, chain=chain)
+        names = ", ".join(f"chain {chain} by step {self.diverged[chain]:,}" for chain in lost)
+        warnings.warn(
+            f"Diverged to NaN or infinity: {names}. All such a chain's draws are dropped, and the "
+            "other chains go on. Lower lr, as they may be close to diverging too.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def _save(self) -> None:
+        self.checkpoint.write(
+            {
+                "seed": self.seed,
+                "digests": self.digests,
+                "chains": self.chains.state_dict(),
+                "feeds": [(feed.epoch, feed.position) for feed in self.feeds],
+                "diverged": self.diverged,
+            }
+        )
+
+    def _resume(self, steps: int) -> None:
+        if (saved := self.checkpoint.saved) is None:
+            self._save()  # From here on the directory is known to be this run's.
+            return
+        self.checkpoint.check_same_run(self.digests)
+        if (taken := saved["chains"]["steps_taken"]) > steps:
+            raise ValueError(
+                f"This directory's run has taken {taken:,} steps, more than steps={steps}. Raise "
+                "steps, or open its draws with tb.Samples.load."
+            )
+        self.chains.load_state_dict(saved["chains"])
+        for feed, place in zip(self.feeds, saved["feeds"], strict=True):
+            feed.epoch, feed.position = place
+        for chain in range(self.chains.count):
+            self.samples.discard_after(taken, chain=chain)
+        self.diverged, self.checkpoint.saved = saved["diverged"], None
+        if self.diverged:
+            self._discard(list(self.diverged))
+
+
+@contextlib.contextmanager
+def _deferring(interrupt: threading.Event) -> Iterator[None]:
+    """A first Ctrl-C sets the event, so that the block can finish. A second raises as usual."""
+    usual = signal.default_int_handler
+
+    def defer(*_: Any) -> None:
+        interrupt.set()
+        signal.signal(signal.SIGINT, usual)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)

@@ -1,0 +1,105 @@
+"""A module's loss as a function of tensors that stand in for its own, and that loss's gradient."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import Batch, Forward, call_model
+from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..samples.snapshots import Snapshot, Subject
+from ..targets import IGNORED
+
+Result = TypeVar("Result")
+
+
+class Loss:
+    """A model's mean negative log-likelihood on a batch."""
+
+    def __init__(self, model: nn.Module, likelihood: Likelihood, forward: Forward | None) -> None:
+        self.model, self.likelihood, self.forward = model, likelihood, forward
+        self._classes: int | None = None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        output = call_model(self.model, batch.inputs, self.forward)
+        loss = self.likelihood.loss(output, cast(Tensor, batch.targets))
+        if type(self.likelihood) in (Categorical, Bernoulli):
+            self._classes = output.shape[-1] if type(self.likelihood) is Categorical else 1
+        return loss
+
+    def check_targets(self, targets: Tensor) -> None:
+        """Show the likelihood the most suspect targets, as it can look at none in a batched step.
+
+        The number of classes is known once the loss has been called.
+        """
+        if self._classes is None:
+            return
+        values = targets.flatten().float()
+        if len(values := values[values != IGNORED]):
+            suspects = torch.stack([*values.aminmax(), values[values.frac().argmax()]])
+            self.likelihood.loss(torch.zeros(3, self._classes, device="cpu"), suspects.cpu())
+
+
+class Objective:
+    """``loss(batch)``, run with other weights and buffers in the place of the subject's.
+
+    Args:
+        subject: Every module that ``loss`` calls. It is left as it was.
+        loss: Runs the subject on a batch.
+        device: Where the model is. The likelihood's tensors join it there once, not at each step.
+    """
+
+    def __init__(
+        self, subject: Subject, loss: Callable[[Any], Tensor], device: torch.device
+    ) -> None:
+        self.subject, self.loss, self.slots = subject, loss, subject.slots()
+        self.constants = {name: t.detach().to(device) for name, t in subject.members().items()}
+
+    def by_autograd(
+        self, weights: Snapshot, buffers: Snapshot, batch: Any
+    ) -> tuple[list[Tensor], Tensor]:
+        """The gradients and the loss, for any model at all. ``buffers`` change in place."""
+        leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+
+        def differentiate() -> tuple[list[Tensor], Tensor]:
+            # With the stand-ins still in place: activation checkpointing runs the model again.
+            loss = self.loss(batch)
+            grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+            return [grad.to_dense() for grad in grads], loss.detach()
+
+        with torch.enable_grad():
+            result, replaced = self._call(differentiate, leaves, buffers)
+        _write_back(buffers, replaced)
+        return result
+
+    def by_transform(
+        self, weights: Snapshot, buffers: Snapshot, batch: Any
+    ) -> tuple[list[Tensor], Tensor]:
+        """The same by ``torch.func``, which can be batched and traced but suits fewer models."""
+
+        def loss(weights: Snapshot, buffers: Snapshot, batch: Any) -> tuple[Tensor, Snapshot]:
+            return self._call(lambda: self.loss(batch), weights, buffers)
+
+        differentiate = torch.func.grad_and_value(loss, has_aux=True)
+        grads, (value, replaced) = differentiate(weights, buffers, batch)
+        _write_back(buffers, replaced)
+        return list(grads.values()), value
+
+    def _call(
+        self, function: Callable[[], Result], weights: Snapshot, buffers: Snapshot
+    ) -> tuple[Result, Snapshot]:
+        """The result, and the buffers that the model replaced rather than changed in place."""
+        tensors = self.constants | weights | buffers
+        placed = {slot: tensors[name] for slot, name in self.slots.items()}
+        result = torch.func.functional_call(self.subject, placed, (function,), tie_weights=False)
+        return result, {
+            name: placed[slot]
+            for slot, name in self.slots.items()
+            if name in buffers and placed[slot] is not buffers[name]
+        }
+
+
+def _write_back(buffers: Snapshot, replaced: Snapshot) -> None:
+    for name, value in replaced.items():
+        buffers[name].copy_(value.detach())

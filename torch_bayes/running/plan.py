@@ -1,0 +1,59 @@
+"""A sampler's coefficients for a block of steps, worked out on the host before any is taken."""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..kernels import Rule
+from ..samplers.stochastic_gradient import StochasticGradientSampler
+
+
+class Plan(NamedTuple):
+    #: Each step's number, which keys its noise.
+    numbers: Tensor
+    #: Shaped (step, group, coefficient).
+    rules: Tensor
+    #: The weight that a draw would have after each step.
+    draw_weights: list[float]
+
+
+def plan(
+    sampler: StochasticGradientSampler, scheduler: LRScheduler | None, taken: int, count: int
+) -> Plan:
+    """The ``count`` steps after the first ``taken``. The scheduler moves past them."""
+    rules, weights = [], []
+    for _ in range(1 if scheduler is None else count):
+        rules.append(sampler.rules())
+        weights.append(sampler.draw_weight)
+        if scheduler is not None:
+            scheduler.step()
+    repeats = count // len(rules)
+    table = torch.tensor(rules, dtype=torch.float64, device="cpu").repeat(repeats, 1, 1)
+    return Plan(torch.arange(taken + 1, taken + count + 1, device="cpu"), table, weights * repeats)
+
+
+def rules_at(rules: Tensor, step: int) -> list[Rule]:
+    """One step's rules. On a GPU they are views, which a graph reads anew at each replay."""
+    return [Rule(*row) for row in (rules[step].tolist() if rules.is_cpu else rules[step])]
+
+
+def why_not_plannable(sampler: object) -> str | None:
+    """Planned steps go straight to the kernel, and would skip whatever else ``step`` does."""
+    if not isinstance(sampler, StochasticGradientSampler):
+        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.SGHMC"
+    if inspect.unwrap(type(sampler).step) is not inspect.unwrap(StochasticGradientSampler.step):
+        return f"{type(sampler).__name__} has a step of its own"
+    return "the sampler has step hooks" if has_step_hooks(sampler) else None
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    # torch lists them nowhere in public, but a hook's handle leads to the others.
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref() or ()) > 1:
+                return True
+    return False

@@ -1,0 +1,57 @@
+"""The checkpoint beside a run's draws, and the test that it belongs to the same run."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..checkpoints import load_checkpoint, save_checkpoint
+from ..files import PathLike
+
+_NAME = "chains.safetensors"
+_VALUES_IN_A_DIGEST = 4096
+
+
+class Checkpoint:
+    """A directory's checkpoint, or none at all if there is no directory."""
+
+    def __init__(self, directory: PathLike | None, holds_draws: bool) -> None:
+        self.path = None if directory is None else Path(directory).absolute() / _NAME
+        self.saved = load_checkpoint(self.path) if self.path and self.path.exists() else None
+        if self.saved is None and holds_draws:
+            raise ValueError(
+                f"{directory} holds draws, but no {_NAME} to resume from. Give an empty "
+                "directory, or open those draws with tb.Samples.load."
+            )
+
+    def check_same_run(self, digests: dict[str, int]) -> None:
+        if self.saved is None or self.path is None:
+            return
+        if changed := [name for name in digests if digests[name] != self.saved["digests"][name]]:
+            raise ValueError(
+                f"{self.path.parent} holds another run, which differs in: {', '.join(changed)}. "
+                "To resume it, change nothing but steps. For a new run, give another directory."
+            )
+
+    def write(self, state: dict[str, Any]) -> None:
+        if self.path is not None:
+            for unfinished in self.path.parent.glob(f".{_NAME}.*.tmp"):  # Left by a killed run.
+                unfinished.unlink()
+            save_checkpoint(state, self.path)
+
+
+def digest(value: Any) -> int:
+    """A fingerprint of nested settings and tensors. Of a large tensor it reads a spread sample."""
+    return int.from_bytes(hashlib.blake2b(repr(_plain(value)).encode(), digest_size=7).digest())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        stride = value.numel() // _VALUES_IN_A_DIGEST | 1  # Odd, so as to meet more columns.
+        return tuple(value.shape), value.detach().flatten()[::stride].tolist()
+    if isinstance(value, dict):
+        return [(key, _plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, bool | int | float | str | None) else type(value).__name__

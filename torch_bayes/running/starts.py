@@ -1,0 +1,77 @@
+"""Where each chain starts."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..batches import device_of
+from ..randomness import seeded
+from ..samples.snapshots import Snapshot, Subject
+
+StateDict = Mapping[str, Tensor]
+Init = Literal["model", "reset"] | StateDict | Sequence[StateDict]
+
+
+def starts(subject: Subject, names: list[str], init: Init, chains: int, seed: int) -> Snapshot:
+    """The tensors of those names, with each chain's start on a new first axis."""
+    own = subject.members()
+    stacks = {name: own[name].new_empty(chains, *own[name].shape) for name in names}
+    for name, stack in stacks.items():
+        stack.copy_(own[name].detach())
+    if isinstance(init, str) and init == "model":
+        return stacks
+
+    start, scratch = _starter(subject, names, init, chains, seed), copy.deepcopy(subject)
+    for chain in range(chains):
+        start(scratch, chain)
+        for name, tensor in scratch.members().items():
+            if name in stacks:
+                stacks[name][chain] = tensor.detach()
+            elif not isinstance(init, str) and not torch.equal(tensor, own[name]):
+                raise ValueError(
+                    f"init gives another {name[6:]} than the model's, but it is not sampled, and "
+                    "all chains share it. Load it into the model."
+                )
+    return stacks
+
+
+def _starter(
+    subject: Subject, names: list[str], init: Init, chains: int, seed: int
+) -> Callable[[Subject, int], object]:
+    """``start(scratch, chain)`` puts a chain's start into a copy of the subject."""
+    if isinstance(init, str) and init == "reset":
+        owners = _owners(subject, names)
+
+        def reset(scratch: Subject, chain: int) -> None:
+            with seeded(seed, "reset", chain, device=device_of(subject)):
+                for owner in owners:
+                    scratch.get_submodule(owner).reset_parameters()  # type: ignore[operator]
+
+        return reset
+    if isinstance(init, Mapping):
+        init = [init] * chains
+    if not isinstance(init, Sequence) or not all(isinstance(each, Mapping) for each in init):
+        raise ValueError(
+            f'init must be "model", "reset", a state dict or a list of them, but is {init!r:.80}.'
+        )
+    if len(states := list(init)) != chains:
+        raise ValueError(
+            f"init holds {len(states)} state dicts for {chains} chains: give one each."
+        )
+    return lambda scratch, chain: scratch.model.load_state_dict(states[chain])  # type: ignore[arg-type]
+
+
+def _owners(subject: Subject, names: list[str]) -> list[str]:
+    """The modules whose sampled parameters are to be drawn anew."""
+    sampled = dict(subject.named_parameters()).keys() & names
+    owners = sorted({name.rpartition(".")[0] for name in sampled})
+    for owner in owners:
+        if not hasattr(module := subject.get_submodule(owner), "reset_parameters"):
+            raise ValueError(
+                f'init="reset" needs reset_parameters(), which {owner} ({type(module).__name__}) '
+                "lacks. Pass a state dict for each chain: init=[build().state_dict(), ...]."
+            )
+    return owners
