@@ -8,7 +8,7 @@ from torch import nn
 
 import torch_bayes as tb
 
-STRUCTURES = ["full", "kron", "diag"]
+STRUCTURES = ["full", "gram", "kron", "diag"]
 LIKELIHOODS = {
     "categorical": tb.Categorical(),
     "bernoulli": tb.Bernoulli(),
@@ -61,7 +61,7 @@ class Dense:
 
     def structured(self, structure, factored=None):
         """``factored`` names the layers with Kronecker factors: by default, all that could be."""
-        if structure == "full":
+        if structure in ("full", "gram"):
             return self.curvature
         result = self.curvature.diagonal().diag()
         for name, layer in self.model.named_modules() if structure == "kron" else ():

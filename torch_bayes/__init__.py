@@ -8,6 +8,7 @@ from .laplace import Comparison, Evidence, Laplace, Tuning, compare_models, trai
 from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 from .predicting import predict
 from .prediction import Prediction
+from .running import sample
 from .samplers import SGHMC, SGLD, PolynomialDecay, Sampler
 from .samples import RunningAverage, Samples
 
@@ -41,6 +42,7 @@ __all__ = [
     "compare_models",
     "load_checkpoint",
     "predict",
+    "sample",
     "save_checkpoint",
     "train_with_evidence",
 ]

@@ -102,9 +102,3 @@ class Jacobian(NamedTuple):
         directions, examples, _, units = self.grads.shape
         step = max(1, min(examples, SLICE // (directions * units * self.inputs.shape[2])))
         return ((slice(start, start + step), step) for start in range(0, examples, step))
-
-
-def flat_rows(jacobians: list[Jacobian]) -> Tensor:
-    """All blocks side by side in float64, for the full structure: (examples, directions, size)."""
-    wide = (Jacobian(each.inputs.double(), each.grads.double()) for each in jacobians)
-    return torch.cat([each.written_out().flatten(2) for each in wide], 2)

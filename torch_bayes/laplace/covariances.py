@@ -14,7 +14,7 @@ from torch import Tensor
 from ..checks import check_fits
 from ..gaussian_prediction import square_root
 from .blocks import SLICE, Jacobian
-from .structures import Correlated, Factorised
+from .structures import Dense, Factorised
 from .structures.factorised import times
 
 _FEW_POSITIONS = 16
@@ -113,7 +113,7 @@ class Rotated(NamedTuple):
         return self.jacobian.written_out(rows, units).mul_(self.variances[units].sqrt()).flatten(2)
 
 
-def head_covariances(inputs: Tensor, posterior: Correlated) -> Tensor:
+def head_covariances(inputs: Tensor, posterior: Dense) -> Tensor:
     """(n, C, C) for a head with a full covariance, in a C-th of the work of whitening its J."""
     [block], parts = posterior.blocks, []
     for rows in inputs[:, 0].double().split(max(1, SLICE // (block.units * block.size))):

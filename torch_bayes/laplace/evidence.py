@@ -119,8 +119,9 @@ def reestimated(
         # the same fixed point, β·Σ(y − t)² + γ = N, and is slower but never negative.
         mackay = ((count - gamma) / misfit).log() * _DAMPING
         step = _limited(mackay.where(gamma < count / 2, (count / (misfit + gamma)).log()))
-        std = std * (-step / 2).exp().squeeze(0)
         largest = max(largest, float(step.abs().max()))
+        # A perfect fit has no fixed point: the evidence rises without end as the noise falls.
+        std = std * (-step.where(misfit > 0, 0) / 2).exp().squeeze(0)
     return Hyperparameters(precisions, std), largest
 
 

@@ -15,8 +15,8 @@ from ..batches import batches, call_model, is_one_batch
 from ..checks import DivergenceError
 from ..feed import Feed
 from ..randomness import seeded
-from .evidence import Hyperparameters, tied, tune
-from .problem import Problem
+from .evidence import Hyperparameters, tune
+from .problem import Problem, floored
 
 _STEPS, _EPOCHS = 4000, 10
 _ROUNDS, _WARM_ROUNDS = 12, 3
@@ -46,12 +46,12 @@ def train_by_adam(
     bar.total = steps = steps or max(_STEPS, _EPOCHS * problem.examples // max(rows, 1))
     lr = lr or (0.01 if rows >= problem.examples else 0.002)
     params = {name: model.get_parameter(name) for name in problem.plan.shapes}
-    optimizer = torch.optim.Adam(params.values(), lr, fused=True)
+    optimizer = torch.optim.Adam([{"params": p} for p in params.values()], lr, fused=True)
     stream, device = Feed(seed).stream(problem.data, batch_size), problem.network.device
     many = problem.examples * problem.plan.output_size > _EXACT_UP_TO
     mc_samples = 1 if many and (hyper.std is None or hyper.std.numel() == 1) else None
 
-    hyper, change = tied(hyper, problem.groups, problem.plan), math.inf
+    first, change = hyper, math.inf
     targets = problem.fit(hyper, mc_samples=1).targets
     for number in range(_ROUNDS):
         likelihood = problem.likelihood_at(hyper)
@@ -67,20 +67,23 @@ def train_by_adam(
                     param.grad = torch.addcmul(
                         grad.to_dense(), decays[name], param.detach(), out=total
                     )
-                optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * step / steps)) / 2
+                for name, group in zip(params, optimizer.param_groups, strict=True):
+                    group["lr"] = (
+                        lr * problem.strides[name] * math.cos(math.pi / 2 * step / steps) ** 2
+                    )
                 optimizer.step()
                 bar.update()
         if not all(param.isfinite().all() for param in params.values()):
             raise DivergenceError(
                 "Training reached NaN or infinity. Lower lr, and standardise the data."
             )
+        if number + 1 < _WARM_ROUNDS:
+            continue
         problem.network.model.load_state_dict(model.state_dict())
         fit = problem.fit(hyper, mc_samples, seed=number)
-        if number + 1 < _WARM_ROUNDS:
-            hyper = problem.loosened(fit, hyper)
-            continue
         before = hyper
         hyper, tuning = tune(fit, hyper, problem.groups, problem.noise, 1e-2, 30)
+        hyper = floored(hyper, first)
         change = hyper.distance(before)
         bar.set_postfix(log_evidence=tuning.log_evidence, refresh=False)
     return hyper, change < _SETTLED, steps

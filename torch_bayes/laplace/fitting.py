@@ -151,7 +151,7 @@ def fit_curvature(
     if not fit.targets:
         raise ValueError("Every label is −100, so no example counts. Pass labelled data.")
     for curvature in curvatures:
-        if not all_finite(curvature.tensors.values()):
+        if not curvature.is_finite():
             raise ValueError(
                 f"The curvature of {next(iter(curvature.blocks[0].shapes))} holds NaN or infinity. "
                 "Look for infinite or huge inputs, and for a root or a norm taken at zero."
@@ -168,9 +168,9 @@ def _add_curvature(
     generator: torch.Generator,
 ) -> None:
     remaining, head_inputs = list(fit.curvatures), linear.head_inputs()
-    for curvature in fit.curvatures if head_inputs is not None else ():
-        if [fit.plan.blocks.index(block) for block in curvature.blocks] == [fit.plan.head]:
-            assert head_inputs is not None
+    if head_inputs is not None:
+        head = [fit.plan.blocks[fit.plan.head or 0]]
+        for curvature in (c for c in fit.curvatures if c.blocks == head and c.serves_head):
             for part in range(fit.parts):
                 own = hessian if fit.parts == 1 else hessian.of_output(part)
                 curvature.add_head(head_inputs, own, part)

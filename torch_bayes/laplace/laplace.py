@@ -40,7 +40,8 @@ class Laplace:
         model: The trained network, in float32 or float64.
         likelihood: What its outputs mean. ``laplace.likelihood`` is a copy.
         structure: ``"full"``; ``"kron"``, with two Kronecker factors for each Linear layer and
-            convolution and the diagonal for other parameters; or ``"diag"``.
+            convolution and the diagonal for other parameters; ``"diag"``; or ``"gram"``, which is
+            ``"full"`` held by its rows, for fewer targets than weights.
         subset: ``"all"``, ``"last_layer"``, or names of modules and parameters, with wildcards.
             Frozen parameters are left out.
         prior_precision: α, which is N·weight_decay for a mean loss. One number, or a dict from
@@ -78,7 +79,7 @@ class Laplace:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
         if structure not in STRUCTURES:
-            raise ValueError(f'structure must be "full", "kron" or "diag", but is {structure!r}.')
+            raise ValueError(f"structure must be one of {STRUCTURES}, but is {structure!r}.")
         self.model, self._likelihood = model, copy.deepcopy(supported(likelihood))
         self._structure, self._subset = structure, subset if isinstance(subset, str) else [*subset]
         self._mc_samples = (

@@ -33,7 +33,7 @@ from .evidence import Hyperparameters
 from .fitting import Fit
 from .linearisation import Linearisation, Plan, chunks
 from .network import Network, private_copy
-from .structures import Correlated, Factorised, Posterior
+from .structures import Correlated, Dense, Factorised, Posterior
 
 MOST_JOINT_OUTPUTS = 512
 """Past this many outputs an example, only a head keeps the covariances among them."""
@@ -173,6 +173,7 @@ class Predictor:
         if (size := linear.output[0].numel()) <= MOST_JOINT_OUTPUTS:
             return True
         is_head = self.plan.head_only and linear.head_inputs() is not None
+        is_head = is_head and isinstance(self.pieces[0][1], Factorised | Dense)
         return is_head and size == linear.output.shape[-1]
 
     def _spread(self, linear: Linearisation, whole: bool) -> Spread:
@@ -188,7 +189,7 @@ class Predictor:
             and (single or not (whole and few))
         ):
             spread = HeadSpread(inputs, posterior)
-        elif inputs is not None and isinstance(posterior, Correlated) and single:
+        elif inputs is not None and isinstance(posterior, Dense) and single:
             spread = BlockSpread(covariances.head_covariances(inputs, posterior).to(inputs.dtype))
         elif few:
             spread = BlockSpread(self._covariances(linear, range(size), diagonal=False))

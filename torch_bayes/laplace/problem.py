@@ -6,16 +6,22 @@ from typing import Any
 
 from ..batches import batches
 from ..likelihoods import Likelihood
-from .evidence import Hyperparameters, assess, reestimated
+from .evidence import Hyperparameters
 from .fitting import Fit, fit_curvature
 from .linearisation import Plan
 from .network import Network
 from .prior import Group
 
+_FLOOR, _NOISE_FLOOR = 1e-3, 1e-4
+
 
 @dataclasses.dataclass
 class Problem:
-    """Training leaves its result in ``network``."""
+    """Training leaves its result in ``network``.
+
+    ``strides`` says how far each parameter may have to move: 1, or for a regression's head the size
+    of its targets. Steps and the first prior follow it, as if the targets were standardised.
+    """
 
     network: Network
     plan: Plan
@@ -25,6 +31,7 @@ class Problem:
     examples: int
     groups: list[Group]
     noise: bool
+    strides: dict[str, float]
 
     def likelihood_at(self, hyper: Hyperparameters) -> Likelihood:
         likelihood = copy.deepcopy(self.likelihood)
@@ -36,8 +43,14 @@ class Problem:
         arguments = (self.structure, self.likelihood_at(hyper), batches(self.data))
         return fit_curvature(self.network, self.plan, *arguments, mc_samples=mc_samples, seed=seed)
 
-    def loosened(self, fit: Fit, hyper: Hyperparameters) -> Hyperparameters:
-        """For the warm-up: α may fall, as targets on a large scale need, but nothing may rise."""
-        proposal, _ = reestimated(fit, hyper, assess(fit, hyper, self.groups), self.groups, False)
-        pairs = proposal.precisions.items()
-        return hyper._replace(precisions={n: a.minimum(hyper.precisions[n]) for n, a in pairs})
+
+def floored(hyper: Hyperparameters, first: Hyperparameters) -> Hyperparameters:
+    """Keeps each α and the noise above a share of its first value.
+
+    A ReLU network can move its scale from one layer to the next at no cost, and their α would drift
+    apart until the weights overflow. Data without noise would do the same to β.
+    """
+    alphas = {n: a.maximum(_FLOOR * first.precisions[n]) for n, a in hyper.precisions.items()}
+    if hyper.std is None or first.std is None:
+        return Hyperparameters(alphas, None)
+    return Hyperparameters(alphas, hyper.std.maximum(_NOISE_FLOOR * first.std))

@@ -1,6 +1,7 @@
 """Trains the weights, the prior and the noise together."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,9 @@ from tqdm.auto import tqdm
 from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
 from ..likelihoods import Gaussian, Likelihood
+from ..targets import as_columns
 from . import names, prior
-from .evidence import Hyperparameters
+from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
 from .fitting import checked_targets, noise_of, peek
 from .laplace import Laplace
@@ -23,9 +25,7 @@ from .probe import make_plan, probe_inputs
 from .problem import Problem
 from .second_order import train_by_gauss_newton
 
-# The full matrix is the default while a step costs about a tenth of a second on a CPU.
-_MOST_FULL_WEIGHTS = 1200
-_MOST_FULL_WORK = 2e9
+_MOST_EXACT_WORK = 1.5e9  # Products in a step of Levenberg-Marquardt, by default.
 _FIRST_NOISE = 0.1  # As a share of the targets' spread.
 
 
@@ -59,8 +59,9 @@ def train_with_evidence(
         model: The network, fresh or trained. It is changed only if training succeeds.
         likelihood: With ``noise``, a Gaussian's ``std`` says only whether outputs share a level.
         data: One batch, or an iterable of batches that can be read again.
-        structure: ``"full"`` trains by Levenberg-Marquardt on all the data, and ``"kron"`` and
-            ``"diag"`` by Adam. None takes ``"full"`` for small problems, and else ``"kron"``.
+        structure: ``"full"`` and ``"gram"`` train by Levenberg-Marquardt on all the data, and
+            ``"kron"`` and ``"diag"`` by Adam. None takes the cheaper of the first two for a small
+            problem, and else ``"kron"``.
         groups, noise, relevance: As for ``Laplace.optimize_hyperparameters``.
         prior_precision: The first α.
         steps: At most 300 of Levenberg-Marquardt's; or Adam's, 4,000 or ten epochs if that is more.
@@ -98,22 +99,25 @@ def train_with_evidence(
     network, known = Network(model, forward), names.aliases(model)
     inputs = probe_inputs(peek(data, batch_size)[0], network.device)
     plan, _ = make_plan(network, model, names.chosen("all", known), False, inputs)
-    examples, spread = _survey(data, likelihood)
+    examples, spread, size = _survey(data, likelihood)
     if noise and isinstance(likelihood, Gaussian):
         likelihood.std = _FIRST_NOISE * spread
     if structure is None:
-        work = examples * plan.output_size * plan.size**2
-        structure = (
-            "full" if plan.size <= _MOST_FULL_WEIGHTS and work <= _MOST_FULL_WORK else "kron"
-        )
+        targets = examples * plan.output_size
+        work = targets * plan.size * min(targets, plan.size)
+        structure = "kron" if work > _MOST_EXACT_WORK else "gram" if targets < plan.size else "full"
 
     made = prior.make_groups(groups, relevance, known, plan.shapes)
-    problem = Problem(network, plan, structure, likelihood, data, examples, made, noise)
+    head = {} if plan.head is None else plan.blocks[plan.head].shapes
+    strides = {name: max(size, 1.0) if name in head else 1.0 for name in plan.shapes}
+    problem = Problem(network, plan, structure, likelihood, data, examples, made, noise, strides)
     precisions = prior.by_parameter(prior_precision, known, plan.shapes, network.device)
-    hyper = Hyperparameters(precisions, noise_of(likelihood))
+    for name in (name for group in made for name in group.names):
+        precisions[name] = precisions[name] / strides[name] ** 2
+    hyper = tied(Hyperparameters(precisions, noise_of(likelihood)), made, plan)
     hidden, delay = (None, 2) if progress is None else (not progress, 0)
     with tqdm(desc="training", unit=" steps", disable=hidden, delay=delay) as bar:
-        if structure == "full":
+        if structure in ("full", "gram"):
             hyper, converged, taken = train_by_gauss_newton(problem, hyper, steps, bar)
         else:
             student = private_copy(model)
@@ -131,24 +135,34 @@ def train_with_evidence(
         model.load_state_dict(before)
         raise
     laplace.tuning = tuning._replace(converged=converged and tuning.converged, iterations=taken)
+    _warn_if_interpolating(tuning)
     return laplace
 
 
-def _survey(data: Any, likelihood: Likelihood) -> tuple[int, Tensor]:
-    """Checks the data. Returns their number, and the targets' spread in the shape of ``std``."""
-    std = noise_of(likelihood)
-    shape = torch.Size() if std is None else std.shape
-    examples, count, total, squares = 0, 0, torch.zeros(()).double(), torch.zeros(()).double()
+def _warn_if_interpolating(tuning: Tuning) -> None:
+    left, gamma = sum(tuning.noise_degrees), sum(tuning.effective_parameters.values())
+    if tuning.noise_degrees and left < gamma / 10:
+        warnings.warn(
+            f"The network spends {gamma:.1f} effective parameters on {left + gamma:.0f} targets, "
+            "which leaves too few to tell the noise by. Use a smaller network, or a known std with "
+            "noise=False.",
+            stacklevel=3,
+        )
+
+
+def _survey(data: Any, likelihood: Likelihood) -> tuple[int, Tensor, float]:
+    """Checks the data, and counts them.
+
+    For a Gaussian it also returns the targets' spread, in the shape of ``std``, and their size.
+    """
+    std, examples, count = noise_of(likelihood), 0, 0
+    moments = torch.zeros(2, 1, dtype=torch.float64)
     for batch in peek(data, None)[1]:
         examples += len(targets := checked_targets(batch))
         if std is not None:
-            width = targets.shape[-1] if targets.ndim > 1 else 1
-            rows = targets.detach().reshape(-1, width).cpu().double()
-            count, total, squares = (
-                count + len(rows),
-                total + rows.sum(0),
-                squares + rows.square().sum(0),
-            )
-    variances = (squares / max(count, 1) - (total / max(count, 1)).square()).clamp(min=0)
+            rows = as_columns(targets).detach().flatten(0, -2).cpu().double()
+            count, moments = count + len(rows), moments + torch.stack([rows, rows.square()]).sum(1)
+    means, squares = moments / max(count, 1)
+    variances, shape = (squares - means.square()).clamp(min=0), () if std is None else std.shape
     spread = (variances if variances.shape == shape else variances.mean().expand(shape)).sqrt()
-    return examples, spread.where(spread > 0, 1.0)
+    return examples, spread.where(spread > 0, 1.0), float(squares.mean().sqrt())

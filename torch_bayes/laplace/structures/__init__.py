@@ -1,4 +1,4 @@
-"""Ways to hold the Gauss-Newton matrix: whole, as Kronecker factors, or as its diagonal."""
+"""Ways to hold the Gauss-Newton matrix: whole, by rows, as Kronecker factors, or its diagonal."""
 
 import math
 import warnings
@@ -9,10 +9,12 @@ from torch import nn
 
 from ...checks import check_fits, limit_on
 from ..blocks import Block
-from .base import Account, Curvature, Posterior
+from .base import COPIES, Account, Curvature, Posterior
+from .correlated import Correlated
 from .diagonal import Diagonal
 from .factorised import Factorised
-from .full import Correlated, Full
+from .full import Dense, Full
+from .gram import Gram
 from .kronecker import Kronecker
 
 __all__ = [
@@ -20,7 +22,10 @@ __all__ = [
     "Account",
     "Correlated",
     "Curvature",
+    "Dense",
     "Factorised",
+    "Full",
+    "Gram",
     "Posterior",
     "check_size",
     "empty_curvatures",
@@ -29,15 +34,14 @@ __all__ = [
     "warn_of_diagonals",
 ]
 
-STRUCTURES = ("full", "kron", "diag")
+STRUCTURES = ("full", "gram", "kron", "diag")
 _ALWAYS_DIAGONAL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
-_COPIES = 3  # The sums, their factorisation, and an inverse or a workspace.
 
 
 def kinds(structure: str, blocks: Sequence[Block]) -> list[tuple[type[Curvature], list[Block]]]:
     """The independent pieces of the curvature, in the order of the blocks."""
-    if structure == "full":
-        return [(Full, list(blocks))]
+    if structure in ("full", "gram"):
+        return [(Full if structure == "full" else Gram, list(blocks))]
     # Kronecker factors would ignore that a shared layer's calls add up before they are squared.
     return [
         (Kronecker if structure == "kron" and b.factored and not b.shared else Diagonal, [b])
@@ -70,12 +74,14 @@ def stored_bytes(structure: str, blocks: Sequence[Block], parts: int = 1) -> int
 
 
 def check_size(structure: str, blocks: Sequence[Block], device: torch.device) -> None:
-    sizes = {name: _COPIES * stored_bytes(name, blocks) for name in STRUCTURES}
+    sizes = {name: COPIES * stored_bytes(name, blocks) for name in STRUCTURES}
+    needed = sizes[structure]
+    del sizes["gram"]  # It grows with the data, and is checked as it does.
     limit = limit_on(device)
     fitting = [f'"{name}" ({size / 1e9:.2g} GB)' for name, size in sizes.items() if size <= limit]
     others = f"structure={' or '.join(fitting)}, or " if fitting else ""
     check_fits(
-        sizes[structure],
+        needed,
         f'structure="{structure}" for {sum(block.size for block in blocks):,} weights',
         f'Use {others}fewer weights, such as subset="last_layer".',
         device,

@@ -1,13 +1,17 @@
 """What every structure of the curvature offers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ...checks import all_finite
 from ..blocks import Block, Jacobian
 from ..outputs import OutputHessian
+
+COPIES = 3
+"""Of a curvature, in memory at once: the sums, their factorisation, and an inverse or workspace."""
 
 _STRIP = 256
 
@@ -47,6 +51,8 @@ class Curvature:
     ``prior`` is each block's α, as ``Block.join`` gives it.
     """
 
+    serves_head: ClassVar[bool] = True
+
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
         self.blocks, self.tensors = list(blocks), tensors
 
@@ -60,11 +66,14 @@ class Curvature:
         raise NotImplementedError
 
     def add_head(self, inputs: Tensor, hessian: OutputHessian, part: int) -> None:
-        """Add JᵀΛJ in closed form, for a layer that gives the outputs."""
+        """Add JᵀΛJ in closed form for a layer that gives the outputs, if ``serves_head``."""
         raise NotImplementedError
 
     def add_inputs(self, inputs: Tensor) -> None:
         """Note a factored block's inputs, (rows, inputs), once for all directions."""
+
+    def is_finite(self) -> bool:
+        return all_finite(self.tensors.values())
 
     def finish(self) -> None:
         """Called when all the data are in."""

@@ -6,37 +6,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..blocks import SLICE, Block, Jacobian, flat_rows
+from ..blocks import SLICE, Block, Jacobian
 from ..outputs import OutputHessian
-from .base import Account, Curvature, add_gram, mirror, normal, weighted_parts
+from .base import Account, Curvature, add_gram, mirror, weighted_parts
+from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
 
 
-class Correlated:
-    """The posterior with precision D^½·L·Lᵀ·D^½, for D = diag(α). It stays in float64."""
+class Dense(Correlated):
+    """With I + D^−½·H·D^−½ = L·Lᵀ, the root is R = L⁻ᵀ."""
 
-    def __init__(self, blocks: Sequence[Block], cholesky: Tensor, prior_stds: Tensor) -> None:
-        self.blocks, self.cholesky, self.prior_stds = blocks, cholesky, prior_stds
-        self.variances = torch.ones_like(prior_stds).unsqueeze(1)
+    def __init__(self, blocks: Sequence[Block], prior_stds: Tensor, cholesky: Tensor) -> None:
+        super().__init__(blocks, prior_stds)
+        self.cholesky = cholesky
 
     @functools.cached_property
     def covariance(self) -> Tensor:
-        inverse = torch.cholesky_inverse(self.cholesky)
-        return inverse.mul_(self.prior_stds).mul_(self.prior_stds.unsqueeze(1)).contiguous()
+        with torch.inference_mode(False):
+            inverse = torch.cholesky_inverse(self.cholesky)
+            inverse = inverse if inverse.is_contiguous() else inverse.T
+            return inverse.mul_(self.prior_stds).mul_(self.prior_stds.unsqueeze(1))
 
-    def rotated(self, jacobians: Sequence[Jacobian]) -> Jacobian:
-        rows = flat_rows(list(jacobians)) * self.prior_stds
-        whitened = torch.linalg.solve_triangular(self.cholesky, rows.flatten(0, 1).T, upper=False)
-        return Jacobian.of_column(whitened.T.reshape(rows.shape).transpose(0, 1))
-
-    def draw(self, generator: torch.Generator) -> list[Tensor]:
-        noise = normal(self.variances, generator)
-        whitened = torch.linalg.solve_triangular(self.cholesky.T, noise, upper=True)
-        return as_matrices(whitened[:, 0] * self.prior_stds, self.blocks)
-
-    def solve(self, vector: Tensor) -> Tensor:
-        """The covariance times a vector."""
-        whitened = (vector * self.prior_stds).unsqueeze(1)
-        return torch.cholesky_solve(whitened, self.cholesky)[:, 0] * self.prior_stds
+    def times_root(self, rows: Tensor, transposed: bool) -> Tensor:
+        factor = self.cholesky.T if transposed else self.cholesky
+        return torch.linalg.solve_triangular(factor, rows.T, upper=transposed).T
 
 
 class Full(Curvature):
@@ -46,12 +38,8 @@ class Full(Curvature):
         return {"matrix": (parts, size, size)}
 
     def add(self, jacobians: Sequence[Jacobian], part: int) -> None:
-        total, (directions, examples) = self.tensors["matrix"][part], jacobians[0].grads.shape[:2]
-        step = max(1, 2 * SLICE // (directions * len(total)))
-        for start in range(0, examples, step):
-            rows = slice(start, start + step)
-            some = [Jacobian(each.inputs[rows], each.grads[:, rows]) for each in jacobians]
-            add_gram(total, flat_rows(some).flatten(0, 1))
+        for rows in flat_rows(jacobians):
+            add_gram(self.tensors["matrix"][part], rows.flatten(0, 1))
 
     def add_head(self, inputs: Tensor, hessian: OutputHessian, part: int) -> None:
         """Σ Λ ⊗ a·aᵀ, in a C-th of the work that Λ's C columns would take."""
@@ -78,24 +66,10 @@ class Full(Curvature):
         log_determinant = 2 * posterior.cholesky.diagonal().log().sum()
         return Account(log_determinant, as_matrices(gammas, self.blocks), part_gammas)
 
-    def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Correlated:
+    def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Dense:
         stds = as_vector(prior, self.blocks).rsqrt()
         whitened = weighted_parts(self.tensors["matrix"], scales).mul_(stds).mul_(stds.unsqueeze(1))
-        whitened.diagonal().add_(1)
-        cholesky, failed = torch.linalg.cholesky_ex(whitened)
-        if failed:
-            raise FloatingPointError(
-                "The curvature exceeds the prior precision by more than float64 can resolve. "
-                "Raise prior_precision, or standardise the inputs and targets."
-            )
-        return Correlated(self.blocks, cholesky, stds)
+        return Dense(self.blocks, stds, factorise(whitened))
 
-
-def as_vector(matrices: Sequence[Tensor], blocks: Sequence[Block]) -> Tensor:
-    pairs = zip(matrices, blocks, strict=True)
-    return torch.cat([each.expand(block.units, block.inputs).flatten() for each, block in pairs])
-
-
-def as_matrices(vector: Tensor, blocks: Sequence[Block]) -> list[Tensor]:
-    pairs = zip(vector.split([block.size for block in blocks]), blocks, strict=True)
-    return [part.reshape(block.units, block.inputs) for part, block in pairs]
+    def largest_diagonal(self) -> float:
+        return float(self.tensors["matrix"].diagonal(dim1=1, dim2=2).sum(0).max())
