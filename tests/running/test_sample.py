@@ -202,6 +202,14 @@ def test_the_number_that_is_said_to_fit_does(run, traced, monkeypatch, width, ro
     assert 0.4e9 < torch.cuda.max_memory_reserved() - before < 2e9
 
 
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
+def test_a_compiled_run_gives_its_memory_back(run):
+    model, before = nn.Linear(3, 500_000).cuda(), torch.cuda.memory_allocated()
+    run(model, chains=50, steps=60, every=60, batch_size=1, compile=True)  # 400 MB of weights.
+    assert torch.cuda.memory_allocated() - before < 2e8  # cuBLAS keeps its workspaces.
+
+
 def hooked(params):
     (sampler := still(params)).register_step_pre_hook(lambda *_: None)
     return sampler

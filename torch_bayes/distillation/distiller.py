@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -20,9 +21,13 @@ from ..likelihoods import Likelihood
 from ..predicting import predict
 from ..prediction import Prediction, summary
 from ..randomness import seeded
+from ..running.compiling import Level, fall_back, level_for
+from ..running.minibatches import peek
 from ..samplers import Sampler
 from ..samples.collecting import Thinning
-from .inputs import STATELESS, UnlabelledInputs
+from .blocks import Student, trained_by, why_not_in_blocks
+from .fitting import BlockFitter
+from .inputs import STATELESS, TRACEABLE, UnlabelledInputs
 from .objectives import cross_entropy, student_likelihood
 from .teachers import ChainTeacher, Posterior, PosteriorTeacher, Teacher
 
@@ -94,7 +99,7 @@ class Distiller:
         forward: Forward | None = None,
     ) -> None:
         thinning = Thinning(sampler, teacher, burn_in, every)
-        if not _trained_by(student_optimizer).isdisjoint(teacher.parameters()):
+        if not trained_by(student_optimizer).isdisjoint(teacher.parameters()):
             raise ValueError(
                 "student_optimizer holds parameters of the teacher, and would bend its chain. Give "
                 "the student its own, for instance with copy.deepcopy(teacher)."
@@ -140,7 +145,7 @@ class Distiller:
         seed: int | None,
         forward: Forward | None,
     ) -> None:
-        if _trained_by(optimizer).isdisjoint(student.parameters()):
+        if trained_by(optimizer).isdisjoint(student.parameters()):
             raise ValueError(
                 "student_optimizer holds none of the student's parameters: build it on "
                 "student.parameters()."
@@ -155,6 +160,7 @@ class Distiller:
         self.history: dict[str, list[float]] = {"teacher_loss": [], "student_loss": []}
         self.steps_taken = 0
         self._teacher, self._forward, self._feed = teacher, forward, Feed(as_seed(seed))
+        self._fitter = BlockFitter(teacher) if isinstance(teacher, ChainTeacher) else None
 
     def step(self, x: Any, y: Tensor | None = None) -> dict[str, float]:
         """One teacher step and, when it is due, one student step. Returns the losses of those."""
@@ -181,6 +187,7 @@ class Distiller:
         batch_size: int | None = None,
         progress: bool | None = None,
         callback: Callable[[Self], object] | None = None,
+        compile: bool | None = None,
     ) -> Self:
         """Take ``steps`` more steps, going on in the data from where the last call stopped.
 
@@ -190,16 +197,42 @@ class Distiller:
             batch_size: Cuts one batch into shuffled minibatches. None takes batches as they come.
             progress: Whether to show a progress bar. None shows it in a terminal or a notebook.
             callback: Called with the distiller after each step, say to save a checkpoint.
+            compile: True compiles the steps or raises, and on a GPU replays them as CUDA graphs.
+                False runs them eagerly. None does as much as pays on a GPU, and nothing elsewhere.
         """
-        stream = self._feed.stream(data, batch_size)
-        hidden = None if progress is None else not progress
-        with tqdm(range(as_count("steps", steps)), "distilling", disable=hidden) as bar:
-            for _ in bar:
-                losses = self.step(next(stream))
+        steps, hidden = as_count("steps", steps), None if progress is None else not progress
+        student = Student(
+            self.student, self.student_optimizer, self.student_scheduler, self._lesson
+        )
+        level = self._level(student, compile, steps, callback is not None)
+        with tqdm(desc="distilling", total=steps, disable=hidden) as bar:
+
+            def report(count: int) -> None:
                 if not bar.disable:
-                    bar.set_postfix(losses, refresh=False)
-                if callback is not None:
-                    callback(self)
+                    latest = {name: losses[-1] for name, losses in self.history.items() if losses}
+                    bar.set_postfix(latest, refresh=False)
+                    bar.update(count)
+
+            if self._fitter is None or level is Level.EAGER:
+                for batch in itertools.islice(self._feed.stream(data, batch_size), steps):
+                    self.step(batch)
+                    report(1)
+                    if callback is not None:
+                        callback(self)
+                return self
+            usual, data = peek(data, batch_size)
+            self._fitter.fit(
+                self,
+                student,
+                self._feed.stream(data, batch_size),
+                usual,
+                steps,
+                seed=self._feed.seed,
+                level=level,
+                required=compile is True,
+                settings=[self.student_inputs, id(self.student_optimizer), self.student_scheduler],
+                report=report,
+            )
         return self
 
     def predict(
@@ -266,6 +299,33 @@ class Distiller:
         }
         return {name: part for name, part in parts.items() if part is not None}
 
+    def _level(self, student: Student, compile: bool | None, steps: int, watched: bool) -> Level:
+        """How far ``fit`` compiles. Says why, where that is less than would pay."""
+        level, device = level_for(compile, steps), device_of(self.student)
+        pays = self._fitter is not None and device is not None and device.type == "cuda"
+        if level is Level.EAGER or steps == 0 or not (compile or pays):
+            return Level.EAGER
+        if self._fitter is None:
+            obstacle: str | None = "the teacher is a stored posterior"
+        elif watched:
+            obstacle = "callback runs after each step"
+        elif not (compile or self.student_inputs is None or type(self.student_inputs) in TRACEABLE):
+            obstacle = "student_inputs may keep a state; if it does not, pass compile=True"
+        else:
+            obstacle = why_not_in_blocks(self._fitter.teacher, student)
+        if obstacle is None:
+            return level
+        fall_back(
+            "The steps cannot be compiled", obstacle, "They run eagerly", required=bool(compile)
+        )
+        return Level.EAGER
+
+    def _lesson(self, inputs: Any) -> Tensor:
+        """The student's loss on what it makes of a batch of training inputs."""
+        if self.student_inputs is not None:
+            inputs = self.student_inputs(inputs)
+        return self._student_loss(inputs, self._teacher.predict(inputs))
+
     def _rehearse(self, inputs: Any) -> None:
         """Raise any mismatch of shapes now, and not after the burn-in."""
         if isinstance(self.student_inputs, STATELESS):
@@ -299,7 +359,3 @@ class Distiller:
         if self.student_scheduler is not None:
             self.student_scheduler.step()
         return value
-
-
-def _trained_by(optimizer: Optimizer) -> set[Tensor]:
-    return {param for group in optimizer.param_groups for param in group["params"]}

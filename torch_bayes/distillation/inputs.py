@@ -151,6 +151,10 @@ STATELESS = (NoisyInputs, MixedPairs, UniformBox, UnlabelledInputs)
 """Those that can be tried out beforehand, which a user's own callable might notice."""
 
 
+TRACEABLE = (NoisyInputs, MixedPairs)
+"""Those that use nothing but tensors on the inputs' device, so that a graph can replay them."""
+
+
 def _checked_count(count: int | None) -> int | None:
     return None if count is None else as_count("count", count, least=1)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import pickle
 import random
 import warnings
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor, fx
+
+from .forking import forked
 
 Function = Callable[..., Sequence[Tensor]]
 """Maps tensors to tensors. It may read other tensors, and change them in place."""
@@ -48,17 +51,21 @@ def accelerated(
     except Exception as error:  # A model can fail to trace in any way.
         fall_back("The step cannot be traced", error, "It runs eagerly", required=required)
         return None
-    if level < Level.COMPILED:
-        return traced
-    try:
-        # Each trace has its own code object, so torch's limit on recompiling is never reached.
-        compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-        with torch.no_grad():
-            compiled(*example)
-    except Exception as error:
-        fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
-        return traced
-    return compiled
+
+    def built(prepare: Callable[[Function], Function]) -> Function:
+        gpu = _gpu_of(traced)
+        return prepare(traced.forward) if gpu is None else forked(traced, prepare, gpu)
+
+    if level is Level.COMPILED:
+        try:
+            # Each trace has its own code object, so torch's limit on recompiling is never reached.
+            compiled = built(functools.partial(torch.compile, fullgraph=True, dynamic=False))
+            with torch.no_grad():
+                compiled(*example)
+            return compiled
+        except Exception as error:
+            fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
+    return built(lambda part: part)
 
 
 def fall_back(problem: str, cause: Exception | str, instead: str, *, required: bool) -> None:
@@ -83,7 +90,7 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.copy_(value)
 
 
-def _traced(function: Function, example: Sequence[Tensor]) -> Function:
+def _traced(function: Function, example: Sequence[Tensor]) -> fx.GraphModule:
     """Refuses what a trace would freeze without a word."""
     from torch.fx.experimental.proxy_tensor import make_fx  # It loads SymPy, which takes a second.
 
@@ -96,14 +103,18 @@ def _traced(function: Function, example: Sequence[Tensor]) -> Function:
         raise RuntimeError("it draws from Python's or NumPy's generator")
     if first.code != second.code:
         raise RuntimeError("it does not do the same at each call")
-    on_cuda = any(_value(node).is_cuda for node in first.graph.nodes)
+    on_cuda = _gpu_of(first) is not None
     for node in first.graph.nodes:
         tags = getattr(node.target, "tags", ())
         if torch.Tag.dynamic_output_shape in tags and not _picks_by_number(node):
             raise RuntimeError(f"the shape that {node.target} gives depends on the data")
         if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
             raise RuntimeError("it draws random numbers on the CPU")
-    return first.forward
+    return first
+
+
+def _gpu_of(traced: fx.GraphModule) -> torch.device | None:
+    return next((value.device for value in map(_value, traced.graph.nodes) if value.is_cuda), None)
 
 
 def _picks_by_number(node: fx.Node) -> bool:

@@ -1,6 +1,8 @@
 """Runs blocks of steps as CUDA graphs, so that the host makes one launch for each block."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ class Replay:
 
     def __init__(self, device: torch.device, *, required: bool) -> None:
         self.device, self.required, self.capturing = device, required, device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if self.capturing else None
         self._seen: set[Hashable] = set()
         self._graphs: dict[
             Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor]]
@@ -47,12 +50,13 @@ class Replay:
         places = [torch.empty(t.shape, dtype=t.dtype, device=self.device) for t in inputs]
         # Graphs never overlap, and their outputs are copied at once, so they can share memory.
         pool = next((graph.pool() for graph, _, _ in self._graphs.values()), None)
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
+        graph = torch.cuda.CUDAGraph()
         try:
             # thread_local, because a DataLoader's thread may be pinning memory meanwhile.
             with (
+                _without_garbage_collection(),
                 torch.cuda.device(self.device),
-                torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
                 outputs = steps(*places)
         except RuntimeError as error:
@@ -61,3 +65,15 @@ class Replay:
             fall_back(problem, error, "It is launched from Python", required=self.required)
         else:
             self._graphs[kind] = graph, places, outputs
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier run's graph in the middle of a capture would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,5 +1,6 @@
 """``tb.sample``: checks its arguments, and puts the loop together."""
 
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -144,6 +145,9 @@ def sample(
     }
     digests = {name: digest(value) for name, value in settings.items()}
     Loop(batched, samples, feeds, checkpoint, digests, seed, burn_in, every).run(steps, progress)
+    if device.type == "cuda":  # Traces refer to themselves, and would hold on to the GPU's memory.
+        del batched, stacks, minibatches, objective
+        gc.collect()
     return samples
 
 
