@@ -50,7 +50,7 @@ def table(results: dict[str, Any]) -> str:
         "",
         f"T is the temperature. The average is over {results['sgld']['draws']:,} draws. Prediction "
         f"times are for all {results['num_test']:,} images.",
-        "The student's training time includes its teacher's.",
+        "The student's training time includes its teacher's. On CUDA the two are timed as one.",
     ]
     return "\n".join(lines)
 
@@ -120,7 +120,7 @@ def _uncertain_digits(prediction: tb.Prediction, test: Digits) -> Any:
     for axes, index in zip(panels, ranked, strict=False):
         (best, second), guesses = probs[index].topk(2)
         label = test.labels[index].item()
-        axes.imshow(test.images[index].view(SIDE, SIDE).numpy(), cmap="gray_r")
+        axes.imshow(test.images[index].view(SIDE, SIDE).cpu().numpy(), cmap="gray_r")
         axes.set_title(
             f"label {label}\n{guesses[0]}: {best:.0%}, {guesses[1]}: {second:.0%}",
             fontsize=9,
