@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: mnist test test-slow lint benchmark
+.PHONY: mnist test test-slow lint benchmark gpu
 
 # Flags go in ARGS: make mnist ARGS="--data data --download"
 mnist: $(READY)
@@ -23,6 +23,15 @@ benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -W ignore::FutureWarning benchmarks/step_time.py $(ARGS)
 	$(BIN)/python benchmarks/store_memory.py
+
+# Needs an NVIDIA GPU: the tests that otherwise skip, and the timings beside JAX.
+JAX ?= jax[cuda13]
+gpu: $(READY)
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]" "$(JAX)"
+	$(BIN)/pytest $(ARGS)
+	$(BIN)/python benchmarks/gpu_update.py
+	$(BIN)/python benchmarks/gpu_chains.py
 
 # An environment holds absolute paths, so one that was moved, or lost its Python, is stale too.
 ifneq ($(shell $(BIN)/python -c "print(open('$(READY)').read().strip())" 2>/dev/null),$(CURDIR))
