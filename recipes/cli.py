@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch_bayes as tb
 
-from . import mnist
+from . import cubic, laplace, mnist, robot_arm
 from .errors import UsageError
 
-RECIPES = {"mnist": mnist}
-_EXTRAS = ("matplotlib", "mlxtend")
+RECIPES = {"mnist": mnist, "laplace": laplace, "robot-arm": robot_arm, "cubic": cubic}
+_EXTRAS = ("matplotlib", "mlxtend", "sklearn")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"torch-bayes {name}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("\nInterrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
+        hint = " Add --resume to go on from the last checkpoint." if "resume" in flags else ""
+        print(f"\nInterrupted.{hint}", file=sys.stderr)
         return 130
     return 0

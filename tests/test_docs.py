@@ -12,6 +12,7 @@ import torch_bayes as tb
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+RESULT_TYPES = {"Calibration", "Comparison", "DivergenceError", "Evidence", "Tuning"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -37,7 +38,7 @@ def test_the_readmes_error_bars_grow_away_from_the_data():
     assert upper[1] - lower[1] > 2 * (upper[0] - lower[0])
 
 
-@pytest.mark.parametrize("name", sorted(set(tb.__all__) - {"Calibration", "DivergenceError"}))
+@pytest.mark.parametrize("name", sorted(set(tb.__all__) - RESULT_TYPES))
 def test_each_public_docstring_has_an_example_that_holds(name):
     namespace = {"tb": tb, "torch": torch, "nn": torch.nn}
     text = inspect.getdoc(getattr(tb, name))

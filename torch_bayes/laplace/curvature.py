@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from backpack import backpack, extend, memory_cleanup
+from backpack import backpack, disable, extend, memory_cleanup
 from backpack.context import CTX
 from backpack.extensions import BatchGrad
 from backpack.extensions.firstorder.base import FirstOrderModuleExtension
@@ -54,7 +54,12 @@ class _AnyLayer(FirstOrderModuleExtension):  # type: ignore[misc]
 
             return torch.func.vjp(run, params)[1](grad.unsqueeze(0))[0]
 
-        for name, batch in torch.func.vmap(gradients)(module.input0, g_out[0]).items():
+        if torch.is_grad_enabled():  # Under vmap, LayerNorm's second derivative is wrong.
+            rows = [gradients(*pair) for pair in zip(module.input0, g_out[0], strict=True)]
+            batches = {name: torch.stack([row[name] for row in rows]) for name in params}
+        else:
+            batches = torch.func.vmap(gradients)(module.input0, g_out[0])
+        for name, batch in batches.items():
             setattr(params[name], extension.savefield, batch)
 
 
@@ -183,14 +188,16 @@ class BackpackPass:
     def _watching(self) -> Iterator[None]:
         names = {block.layer for block in self.blocks if block.layer is not None}
         layers = {name: self.network.model.get_submodule(name) for name in names}
-        handles = len(CTX.hook_handles)
+        handles, storing = len(CTX.hook_handles), disable.store_io
         try:
+            disable.store_io = True
             for name, layer in layers.items():
                 vars(layer)["forward"] = functools.partial(self._call_twin, name, layer)
             yield
         finally:
             for layer in layers.values():
                 vars(layer).pop("forward", None)
+            disable.store_io = storing
             # BackPACK would keep a handle for every twin until the process ends.
             del CTX.hook_handles[handles:]
 
@@ -219,7 +226,7 @@ def _twin(layer: nn.Module, wanted: Sequence[str]) -> nn.Module:
     """A layer without hooks on the same memory, whose ``wanted`` parameters need gradients."""
     twin = object.__new__(type(layer))
     nn.Module.__init__(twin)
-    own = vars(layer).keys() - _MODULE_MACHINERY - {"forward"}
+    own = vars(layer).keys() - _MODULE_MACHINERY - {"forward", "_backpack_extend"}
     vars(twin).update({key: vars(layer)[key] for key in own}, training=False)
     for name in ("weight", "bias"):  # An absent one is registered as None, and is not listed.
         if getattr(layer, name, ...) is None:

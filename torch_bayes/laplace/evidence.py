@@ -73,6 +73,7 @@ class Assessment(NamedTuple):
     part_gammas: Tensor
 
 
+@torch.inference_mode(False)  # It leaves eigenvectors in a cache, which gradients may later pass.
 def assess(fit: Fit, hyper: Hyperparameters, groups: Sequence[Group] = ()) -> Assessment:
     by_input = {group.names[0] for group in groups if group.by_input}
     scales, gammas = fit.scales(hyper.std), dict[str, Tensor]()

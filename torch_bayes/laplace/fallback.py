@@ -14,7 +14,10 @@ from .network import Network
 def vectorised_gradients(
     network: Network, names: Sequence[str], inputs: Any, directions: Tensor
 ) -> list[Tensor]:
-    """For each name, (directions, n, size). Not every model can run under ``vmap``."""
+    """For each name, (directions, n, size). Not every model can run under ``vmap``.
+
+    Its results must not be differentiated again: for LayerNorm that is silently wrong.
+    """
     run, batch = network.functional(), Batch(inputs, None)
     values = {name: network.parameters[name].detach() for name in names}
 

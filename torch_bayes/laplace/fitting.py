@@ -121,7 +121,6 @@ def fit_curvature(
     structure: str,
     likelihood: Likelihood,
     data: Iterable[Batch],
-    *,
     mc_samples: int | None = None,
     seed: int = 0,
     bar: "tqdm[Any] | None" = None,

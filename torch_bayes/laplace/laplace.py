@@ -19,13 +19,14 @@ from . import evidence, names, prior, storing, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fingerprint import Fingerprint
 from .fitting import Fit, fit_curvature, noise_of, peek, progress_bar
+from .linearisation import Plan
 from .names import Names
 from .network import Network
 from .outputs import KINDS, supported
 from .predictive import Predictor
 from .prior import Groups, PriorPrecision
-from .probe import make_plan, probe_inputs
-from .structures import STRUCTURES, warn_of_diagonals
+from .probe import make_plan
+from .structures import STRUCTURES, check_prior, warn_of_diagonals
 
 
 class Laplace:
@@ -116,7 +117,7 @@ class Laplace:
     def prior_precision(self, value: PriorPrecision) -> None:
         value = prior.checked_prior(value, self._known)
         if (fit := self._fit) is not None:
-            prior.by_parameter(value, self._known, fit.plan.shapes, fit.network.device)
+            self._resolved(value, self._known, fit.plan, fit.network)
         self._prior_precision, self.tuning = value, None
 
     @property
@@ -141,16 +142,14 @@ class Laplace:
         """
         known, (first, stream) = names.aliases(self.model), peek(data, batch_size)
         network = Network(self.model, self._forward)
-        chosen, inputs = names.chosen(self._subset, known), probe_inputs(first, network.device)
-        plan, calls = make_plan(network, self.model, chosen, self._subset == "last_layer", inputs)
-        prior.by_parameter(self.prior_precision, known, plan.shapes, network.device)
-        warn_of_diagonals(self.structure, plan.blocks, network.model)
-        hidden_layers = symmetry.find_hidden_layers(network, plan, calls, inputs)
-        with progress_bar(data, "curvature", progress) as bar:
-            options: dict[str, Any] = {"mc_samples": self._mc_samples, "seed": self._seed}
-            fit = fit_curvature(
-                network, plan, self.structure, self.likelihood, stream, **options, bar=bar
-            )
+        chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
+        with network.differentiating(), progress_bar(data, "curvature", progress) as bar:
+            plan, calls = make_plan(network, self.model, chosen, last_layer, first)
+            self._resolved(self.prior_precision, known, plan, network)
+            warn_of_diagonals(self.structure, plan.blocks, network.model)
+            hidden_layers = symmetry.find_hidden_layers(network, plan, calls, first)
+            settings = (self.structure, self.likelihood, stream, self._mc_samples, self._seed)
+            fit = fit_curvature(network, plan, *settings, bar)
         self._fit, self._known, self._hidden_layers, self._cached = fit, known, hidden_layers, None
         return self
 
@@ -176,7 +175,9 @@ class Laplace:
         With ``groups``, as for ``optimize_hyperparameters``, each group's share by its name.
         """
         fit = self._fitted()
-        made = prior.make_groups(groups or "all", False, self._known, fit.plan.shapes)
+        made = prior.make_groups(
+            "all" if groups is None else groups, False, self._known, fit.plan.shapes
+        )
         gammas = evidence.assess(fit, self._hyperparameters()).gammas
         shares = {group.label: float(group.total(gammas)) for group in made}
         return shares["all"] if groups is None else shares
@@ -186,6 +187,7 @@ class Laplace:
         fit = self._fitted()
         return symmetry.log_mode_count(fit.network, fit.plan, self._hidden_layers)
 
+    @torch.inference_mode(False)
     def optimize_hyperparameters(
         self,
         *,
@@ -285,7 +287,8 @@ class Laplace:
             directory: An empty directory for the draws, if they do not fit in memory.
         """
         n, predictor = as_count("n", n, least=1), self._predictor()
-        return predictor.sample(self.model, self.likelihood, n, as_seed(seed), directory)
+        with predictor.network.differentiating():
+            return predictor.sample(self.model, self.likelihood, n, as_seed(seed), directory)
 
     def save(self, path: PathLike) -> None:
         """Write curvature and hyperparameters, but not the weights, to a safetensors file."""
@@ -306,6 +309,7 @@ class Laplace:
         storing.save(path, fit, settings, hyper.precisions)
 
     @classmethod
+    @torch.inference_mode(False)
     def load(cls, path: PathLike, model: nn.Module, *, forward: Forward | None = None) -> Self:
         """Open a file from ``save``, for a model that holds the weights that were fitted."""
         fit, saved, precisions = storing.load(path, model, forward)
@@ -329,10 +333,17 @@ class Laplace:
         return self._fit
 
     def _hyperparameters(self) -> Hyperparameters:
-        assert self._fit is not None
-        shapes, device = self._fit.plan.shapes, self._fit.network.device
-        precisions = prior.by_parameter(self.prior_precision, self._known, shapes, device)
+        fit = self._fit
+        assert fit is not None
+        precisions = self._resolved(self.prior_precision, self._known, fit.plan, fit.network)
         return Hyperparameters(precisions, noise_of(self.likelihood))
+
+    def _resolved(
+        self, value: PriorPrecision, known: dict[str, str], plan: Plan, network: Network
+    ) -> prior.Precisions:
+        precisions = prior.by_parameter(value, known, plan.shapes, network.device)
+        check_prior(self.structure, plan.blocks, precisions)
+        return precisions
 
     def _predictor(self) -> Predictor:
         fit, hyper = self._fitted(), self._hyperparameters()

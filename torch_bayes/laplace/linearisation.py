@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..batches import Batch, batches, tensors_in
 from ..checks import check_fits
@@ -69,6 +70,8 @@ class Linearisation:
             stack.enter_context(self.network.differentiating())
             stack.enter_context(self.network.tracking(list(self.backpack.params.values())))
             stack.callback(self.backpack.release)
+            if self.differentiable:  # The fused attention kernels have no second derivative.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             output = self.backpack.run(self.inputs)
             self.output = output if self.differentiable else output.detach()
             stack.enter_context(torch.set_grad_enabled(self.differentiable))
@@ -91,7 +94,7 @@ class Linearisation:
         if self.backpack.blocks:
             served = self.backpack.jacobians(directions, self.differentiable)
         if names := [name for b in self.plan.blocks if b.layer is None for name in b.shapes]:
-            vectorised = self.plan.vectorised
+            vectorised = self.plan.vectorised and not self.differentiable  # See fallback.py.
             gradients = fallback.vectorised_gradients if vectorised else fallback.looped_gradients
             others = gradients(self.network, names, self.inputs, directions)
         return [

@@ -24,8 +24,9 @@ _ONE_PASS_AT_A_TIME = threading.RLock()
 class Network:
     def __init__(self, model: nn.Module, forward: Forward | None) -> None:
         self.model, self.forward = private_copy(model).eval(), forward
-        self.model.requires_grad_(False)
-        self.parameters = dict(self.model.named_parameters())
+        self.parameters = {
+            name: p.requires_grad_(False) for name, p in self.model.named_parameters()
+        }
         if broken := [name for name, param in self.parameters.items() if not all_finite([param])]:
             raise ValueError(
                 f"The model's {broken[0]} holds NaN or infinity: its training diverged. Train it "
@@ -105,6 +106,8 @@ class Network:
 def private_copy(model: nn.Module) -> nn.Module:
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         raise ValueError("The model has lazy layers without weights yet: run and train it first.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("TorchScript hides a model's layers: pass the module that was scripted.")
     with torch.inference_mode(False):
         # deepcopy refuses tensors with a history, such as those that pruning keeps on a layer.
         attributes = (value for module in model.modules() for value in vars(module).values())

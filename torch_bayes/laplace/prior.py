@@ -85,7 +85,7 @@ def make_groups(
     """Weights under ``relevance`` come first, and leave the group that they would be in."""
     chosen = {alias: name for alias, name in known.items() if name in shapes}
     members: dict[str, list[str]] = {}
-    if isinstance(groups, Mapping):
+    if isinstance(groups, Mapping) and (groups or relevance):
         taken: set[str] = set()
         for label, patterns in groups.items():
             members[label] = [n for n in matching(patterns, chosen, "groups") if n not in taken]

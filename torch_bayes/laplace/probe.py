@@ -34,19 +34,24 @@ class Trace(NamedTuple):
     gradients: dict[str, list[Tensor]]
 
 
-def probe_inputs(batch: Batch, device: torch.device) -> Any:
-    return Batch(batch.inputs, None).rows(torch.tensor([0, batch.size() - 1])).to(device).inputs
+def probe_inputs(batch: Batch, count: int, device: torch.device) -> Any:
+    """Rows from all over the batch, with repeats if it is short."""
+    rows = torch.linspace(0, batch.size() - 1, count, device="cpu").long()
+    return Batch(batch.inputs, None).rows(rows).to(device).inputs
 
 
 def make_plan(
-    network: Network, model: nn.Module, names: Sequence[str], last_layer: bool, inputs: Any
+    network: Network, model: nn.Module, names: Sequence[str], last_layer: bool, batch: Batch
 ) -> tuple[Plan, list[str]]:
-    """The checked plan for ``names``, or for the last layer among them, and the layers' calls."""
-    with network.differentiating():
-        _refuse_coupled_examples(network, inputs)
-        if last_layer:
-            names = _last_layer(network, model, names, inputs)
-        trace = _trace(network, model, names, inputs)
+    """The checked plan for ``names``, or for the last layer among them, and the layers' calls.
+
+    It runs inside ``network.differentiating()``.
+    """
+    inputs = probe_inputs(batch, 2, network.device)
+    _refuse_coupled_examples(network, inputs)
+    if last_layer:
+        names = _last_layer(network, model, names, inputs)
+    trace = _trace(network, model, names, inputs)
     if not trace.gradients:
         raise ValueError(
             f"The model's outputs do not depend on {', '.join(names[:3])}, or no gradient reaches "
@@ -103,8 +108,7 @@ def _recording(network: Network) -> Iterator[tuple[list[str], list[int]]]:
 
     with contextlib.ExitStack() as hooks:
         for module in names:
-            if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-                hooks.enter_context(module.register_forward_hook(record))
+            hooks.enter_context(module.register_forward_hook(record))
         yield calls, sizes
 
 
@@ -169,7 +173,6 @@ def _blocks(
         served = (
             layer_name not in unserved
             and not any(layer.children())
-            and not isinstance(layer, torch.jit.ScriptModule)
             and "forward" not in vars(layer)
             and all(owners[id(param)] == 1 for param in layer.parameters())
         )
@@ -226,7 +229,7 @@ def _with_fallback(network: Network, plan: Plan, inputs: Any, trace: Trace) -> P
     if not (names := [name for b in plan.blocks if b.layer is None for name in b.shapes]):
         return plan
     arguments = (network, names, inputs, trace.direction.unsqueeze(0))
-    with network.differentiating(), torch.no_grad():
+    with torch.no_grad():
         try:
             looped = torch.cat(fallback.looped_gradients(*arguments), 2)
         except (RuntimeError, ValueError, IndexError) as error:

@@ -3,16 +3,21 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..batches import Batch
 from .blocks import Block
 from .linearisation import Plan
 from .network import Network
+from .probe import probe_inputs
 
-_SAME = 0.02  # Units whose incoming weights differ by less than this share of them coincide.
+_PROBE_SIZE = 1 << 18  # Elements of a forward pass, for which a small network gets more examples.
+# Surplus units gather in a loose cloud. Two are the same if their incoming weights differ by less
+# than this share of a typical unit's, or if a chain of such neighbours joins them.
+_SAME = 0.1
 _ZERO = 1e-3  # Weights below this share of the layer's largest unit's are zero.
 
 
@@ -24,27 +29,34 @@ class HiddenLayer(NamedTuple):
     odd: bool
 
 
+@torch.no_grad()
 def find_hidden_layers(
-    network: Network, plan: Plan, calls: Sequence[str], inputs: Any
+    network: Network, plan: Plan, calls: Sequence[str], batch: Batch
 ) -> list[HiddenLayer]:
     """Try each symmetry on the network itself, so that any way of writing it is understood."""
     indices = {b.layer: i for i, b in enumerate(plan.blocks) if b.has_weight and not b.shared}
-    order = [indices[name] for name in calls if name in indices]
-    run, found = network.functional(), []
-    with network.differentiating(), torch.no_grad():
-        output = network(inputs).nan_to_num(0, 0, 0) if len(order) > 1 else None
-        for first, second in itertools.pairwise(order):
-            into, out_of = plan.blocks[first], plan.blocks[second]
-            [(name, weight)] = _weight(network, out_of).items()
-            if output is None or weight[0].numel() % into.units:
-                continue
-            own = {key: network.parameters[key] for key in into.shapes}
-            by_unit = weight.reshape(len(weight), into.units, -1)
-            swapped = {key: value.roll(1, 0) for key, value in own.items()}
-            swapped[name] = by_unit.roll(1, 1).reshape(weight.shape)
+    if len(order := [indices[name] for name in calls if name in indices]) < 2:
+        return []
+    count = min(64, max(2, _PROBE_SIZE // plan.forward_size))
+    inputs, run = probe_inputs(batch, count, network.device), network.functional()
+    output, found = network(inputs).nan_to_num(0, 0, 0), []
+
+    def keeps_output(values: dict[str, Tensor]) -> bool:
+        tolerance = 1e-4 if output.is_cpu else 3e-3  # Convolutions on a GPU round to ten bits.
+        change = run(values, inputs).nan_to_num(0, 0, 0) - output
+        return bool(change.norm() <= tolerance * output.norm())
+
+    for first, second in itertools.pairwise(order):
+        into, [(name, weight)] = plan.blocks[first], _weight(network, plan.blocks[second]).items()
+        if weight[0].numel() % into.units:
+            continue
+        own = {key: network.parameters[key] for key in into.shapes}
+        swapped = {key: value.roll(1, 0) for key, value in own.items()}
+        swapped[name] = weight.reshape(len(weight), into.units, -1).roll(1, 1).reshape(weight.shape)
+        # Units that have no effect here would seem to have every symmetry.
+        if keeps_output(swapped) and not keeps_output({name: -weight}):
             flipped = {key: -value for key, value in (own | {name: weight}).items()}
-            if _is_same(run(swapped, inputs), output):
-                found.append(HiddenLayer(first, second, _is_same(run(flipped, inputs), output)))
+            found.append(HiddenLayer(first, second, keeps_output(flipped)))
     return found
 
 
@@ -57,22 +69,23 @@ def log_mode_count(network: Network, plan: Plan, layers: Sequence[HiddenLayer]) 
         outgoing = weight.reshape(len(weight), len(incoming), -1).norm(dim=(0, 2))
         lengths = incoming.norm(dim=1)
         alive = (lengths > _ZERO * lengths.max()) & (outgoing > _ZERO * outgoing.max())
-        units, lengths = incoming[alive], lengths[alive]
-        distances = torch.cdist(units, units)
-        if odd:
-            distances = distances.minimum(torch.cdist(units, -units))
-        repeats = (distances <= _SAME * lengths).tril(-1).any(1)
-        distinct = len(units) - int(repeats.sum())
+        distinct = _count_distinct(incoming[alive], odd) if alive.any() else 0
         total += math.lgamma(distinct + 1) + odd * distinct * math.log(2)
     return total
+
+
+def _count_distinct(units: Tensor, odd: bool) -> int:
+    distances = torch.cdist(units, units)
+    if odd:
+        distances = distances.minimum(torch.cdist(units, -units))
+    near = distances <= _SAME * units.square().sum(1).mean().sqrt()
+    labels = torch.arange(len(units), device=units.device)
+    while not torch.equal(labels, lowest := labels.where(near, len(units)).amin(1)):
+        labels = lowest
+    return len(labels.unique())
 
 
 def _weight(network: Network, block: Block) -> dict[str, Tensor]:
     return {
         name: network.parameters[name] for name, shape in block.shapes.items() if len(shape) > 1
     }
-
-
-def _is_same(changed: Tensor, output: Tensor) -> bool:
-    tolerance = 1e-4 if output.is_cpu else 3e-3  # Convolutions on a GPU round to ten bits.
-    return bool((changed.nan_to_num(0, 0, 0) - output).norm() <= tolerance * output.norm())

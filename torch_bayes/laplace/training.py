@@ -21,14 +21,14 @@ from .laplace import Laplace
 from .names import Names
 from .network import Network, private_copy
 from .prior import Groups, PriorPrecision
-from .probe import make_plan, probe_inputs
+from .probe import make_plan
 from .problem import Problem
 from .second_order import train_by_gauss_newton
 
-_MOST_EXACT_WORK = 1.5e9  # Products in a step of Levenberg-Marquardt, by default.
 _FIRST_NOISE = 0.1  # As a share of the targets' spread.
 
 
+@torch.inference_mode(False)
 def train_with_evidence(
     model: nn.Module,
     likelihood: Likelihood,
@@ -97,15 +97,12 @@ def train_with_evidence(
     lr = None if lr is None else as_real("lr", lr, positive=True)
 
     network, known = Network(model, forward), names.aliases(model)
-    inputs = probe_inputs(peek(data, batch_size)[0], network.device)
-    plan, _ = make_plan(network, model, names.chosen("all", known), False, inputs)
+    with network.differentiating():
+        plan, _ = make_plan(network, model, names.chosen("all", known), False, peek(data, None)[0])
     examples, spread, size = _survey(data, likelihood)
     if noise and isinstance(likelihood, Gaussian):
         likelihood.std = _FIRST_NOISE * spread
-    if structure is None:
-        targets = examples * plan.output_size
-        work = targets * plan.size * min(targets, plan.size)
-        structure = "kron" if work > _MOST_EXACT_WORK else "gram" if targets < plan.size else "full"
+    structure = structure or _cheapest_sound_structure(examples * plan.output_size, plan.size)
 
     made = prior.make_groups(groups, relevance, known, plan.shapes)
     head = {} if plan.head is None else plan.blocks[plan.head].shapes
@@ -137,6 +134,15 @@ def train_with_evidence(
     laplace.tuning = tuning._replace(converged=converged and tuning.converged, iterations=taken)
     _warn_if_interpolating(tuning)
     return laplace
+
+
+def _cheapest_sound_structure(targets: int, weights: int) -> str:
+    # Kronecker factors count too many parameters, which on few targets inflates the noise. There an
+    # exact step is worth about a second on a CPU, and elsewhere a third of that.
+    most_products = 4e9 if targets <= 300 else 1.5e9
+    if targets * weights * min(targets, weights) > most_products:
+        return "kron"
+    return "gram" if targets < weights else "full"
 
 
 def _warn_if_interpolating(tuning: Tuning) -> None:

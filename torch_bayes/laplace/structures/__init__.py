@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...checks import check_fits, limit_on
 from ..blocks import Block
@@ -27,6 +27,7 @@ __all__ = [
     "Full",
     "Gram",
     "Posterior",
+    "check_prior",
     "check_size",
     "empty_curvatures",
     "kinds",
@@ -47,6 +48,15 @@ def kinds(structure: str, blocks: Sequence[Block]) -> list[tuple[type[Curvature]
         (Kronecker if structure == "kron" and b.factored and not b.shared else Diagonal, [b])
         for b in blocks
     ]
+
+
+def check_prior(structure: str, blocks: Sequence[Block], precisions: Mapping[str, Tensor]) -> None:
+    for kind, (block, *_) in kinds(structure, blocks):
+        if kind is Kronecker and ((alphas := block.join(precisions)) != alphas[0]).any():
+            raise ValueError(
+                f"The prior precision of layer {block.layer!r} differs between its output units, "
+                'which structure="kron" cannot hold. Use "diag" or "full".'
+            )
 
 
 def warn_of_diagonals(structure: str, blocks: Sequence[Block], model: nn.Module) -> None:
@@ -91,7 +101,7 @@ def check_size(structure: str, blocks: Sequence[Block], device: torch.device) ->
 def empty_curvatures(
     structure: str, blocks: Sequence[Block], parts: int, device: torch.device
 ) -> list[Curvature]:
-    def zeros(shape: tuple[int, ...]) -> torch.Tensor:
+    def zeros(shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=device)
 
     return [

@@ -54,7 +54,7 @@ class Kronecker(Curvature):
         self.tensors["inputs"] = factor.zero_().fill_diagonal_(1) if basis is None else basis
 
     def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
-        alphas = self._by_input(prior)
+        alphas = prior[0][0]
         unit_spectrum, unit_basis = self._unit_eigen(scales)
         if self.blocks[0].has_bias and _all_equal(alphas[:-1]) and not by_input:
             log_determinant, gammas, traces = self._with_own_bias_prior(alphas, unit_spectrum)
@@ -73,7 +73,7 @@ class Kronecker(Curvature):
         return Account(log_determinant, [gammas.unsqueeze(0)], quotients @ traces)
 
     def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Factorised:
-        alphas = self._by_input(prior)
+        alphas = prior[0][0]
         unit_spectrum, unit_basis = self._unit_eigen(scales)
         spectrum, basis = self._whitened_input_eigen(alphas)
         variances = torch.outer(unit_spectrum, spectrum).add_(1).reciprocal_()
@@ -83,14 +83,6 @@ class Kronecker(Curvature):
             basis = basis * alphas.rsqrt().unsqueeze(1)
         bases = (None if each is None else each.to(dtype) for each in (unit_basis, basis))
         return Factorised(variances.to(dtype), *bases)
-
-    def _by_input(self, prior: Sequence[Tensor]) -> Tensor:
-        if len(prior[0]) > 1 and not (prior[0] == prior[0][0]).all():
-            raise ValueError(
-                f"The prior precision of layer {self.blocks[0].layer!r} differs between its output "
-                'units, which structure="kron" cannot hold. Use "diag" or "full".'
-            )
-        return prior[0][0]
 
     def _unit_eigen(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
         """G's eigenvalues and eigenvectors. A common change of the scales keeps the latter."""

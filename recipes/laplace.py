@@ -1,0 +1,185 @@
+"""Wraps a trained MNIST network: log-likelihood, calibration and detection of Fashion-MNIST.
+
+Daxberger, Kristiadi, Immer, Eschenhagen, Bauer and Hennig (2021), "Laplace redux".
+"""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import trange
+
+import torch_bayes as tb
+
+from . import mnist_data
+from .errors import UsageError
+from .flags import add_out_and_seed, checked_device, number
+from .mnist_data import Digits
+from .mnist_report import score
+from .output import OutputFolder, user_path
+from .plots import BLUE, ORANGE, new_figure, png
+
+LIKELIHOOD = tb.Categorical()
+METHODS = {
+    "kron": ("kron", "all"),
+    "diag": ("diag", "all"),
+    "last_layer_full": ("full", "last_layer"),
+    "last_layer_kron": ("kron", "last_layer"),
+    "last_layer_diag": ("diag", "last_layer"),
+}
+PLOTS = ("reliability.png", "entropy.png")
+_BATCH, _WEIGHT_DECAY = 100, 1e-5
+_LEAST_IN_A_BIN = 5
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_out_and_seed(parser, "laplace")
+    add = parser.add_argument
+    add(
+        "--data",
+        metavar="DIR",
+        type=user_path,
+        help="holds MNIST, and FashionMNIST/raw for detection",
+    )
+    add("--download", action="store_true", help="fetch both to --data (default: data) if missing")
+    add("--epochs", type=number(int, 1), default=20, help="of training (default: 20)")
+    add("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="(default: all)")
+    add("--link", choices=("probit", "monte_carlo"), default="probit", help="(default: probit)")
+    add("--device", default="cpu", help="such as cpu or cuda (default: cpu)")
+    add("--validate", action="store_true", help="score on the last sixth of the training images")
+
+
+def run(flags: dict[str, Any]) -> None:
+    device, out = checked_device(flags["device"]), OutputFolder(flags["out"], PLOTS)
+    train, test, fashion = load_data(flags)
+    out.prepare(resuming=False)
+    train, test = (
+        Digits(images.to(device) / 255, labels.to(device)) for images, labels in (train, test)
+    )
+    inputs = [test.images] if fashion is None else [test.images, fashion.to(device) / 255]
+    torch.manual_seed(flags["seed"])
+    model = trained_network(train, flags["epochs"])
+
+    predictions = {"network": [tb.predict(model, x, LIKELIHOOD) for x in inputs]}
+    results: dict[str, Any] = {"network": scores(predictions["network"], test.labels)}
+    print(f"\n{'':18}{'error':>7}{'log-likelihood':>16}{'calibration':>13}{'AUROC':>7}{'by MI':>7}")
+    print(_row("network", results["network"]), flush=True)
+    for name in dict.fromkeys(flags["methods"]):
+        structure, subset = METHODS[name]
+        start = time.perf_counter()
+        laplace = tb.Laplace(model, LIKELIHOOD, structure=structure, subset=subset).fit(train)
+        tuning = laplace.optimize_hyperparameters(groups="layer", tolerance=1e-3)
+        seconds = time.perf_counter() - start
+        predictions[name] = [laplace.predict(x, link=flags["link"]) for x in inputs]
+        results[name] = scores(predictions[name], test.labels) | {
+            "log_evidence": tuning.log_evidence,
+            "effective_parameters": sum(tuning.effective_parameters.values()),
+            "prior_precision": tuning.prior_precision,
+            "fit_seconds": seconds,
+        }
+        print(_row(name, results[name]), flush=True)
+
+    figures = _reliability(predictions, test.labels), _entropies(predictions)
+    for name, figure in zip(PLOTS, figures, strict=True):
+        out.write(name, png(figure))
+    settings = {name: flags[name] for name in ("seed", "epochs", "link", "device", "validate")}
+    sizes = {"num_train": len(train.labels), "num_test": len(test.labels)}
+    out.write_results(sizes | results | {"settings": settings})
+    print(f"\nWrote results.json and the plots to {out.path}")
+
+
+def load_data(flags: dict[str, Any]) -> tuple[Digits, Digits, Tensor | None]:
+    folder = flags["data"] or (Path("data") if flags["download"] else None)
+    if folder is not None and flags["download"]:
+        mnist_data.download(folder)
+        mnist_data.download_fashion(folder)
+    train, test = mnist_data.read(folder, flags["validate"])
+    if (fashion := None if folder is None else mnist_data.read_fashion(folder)) is None:
+        print("No FashionMNIST in --data, so detection is not scored. --download fetches it.")
+    return train, test, fashion
+
+
+def trained_network(train: Digits, epochs: int) -> nn.Module:
+    """784-400-400-10, trained as most people would, and so somewhat too sure of itself."""
+    layers = nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10)
+    model = nn.Sequential(*layers).to(train.images.device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=_WEIGHT_DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    for _ in trange(epochs, desc="training", disable=None):
+        for images, labels in map(train.rows, torch.randperm(len(train.labels)).split(_BATCH)):
+            optimizer.zero_grad()
+            LIKELIHOOD.loss(model(images), labels).backward()
+            optimizer.step()
+        schedule.step()
+    if not all(param.isfinite().all() for param in model.parameters()):
+        raise UsageError("Training diverged. Try another --seed.")
+    return model
+
+
+def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, float | None]:
+    """On the digits; and how well each kind of uncertainty tells the clothes from them."""
+    from sklearn.metrics import roc_auc_score
+
+    def auroc(name: str) -> float | None:
+        if len(predictions) == 1 or not hasattr(predictions[0], name):
+            return None
+        digits, clothes = (getattr(prediction, name).cpu() for prediction in predictions)
+        is_clothing = torch.arange(len(digits) + len(clothes)) >= len(digits)
+        return float(roc_auc_score(is_clothing, torch.cat([digits, clothes])))
+
+    return {
+        **score(predictions[0], labels),
+        "auroc_entropy": auroc("entropy"),
+        "auroc_mutual_information": auroc("mutual_information"),
+    }
+
+
+def _row(name: str, result: dict[str, Any]) -> str:
+    areas = (result[f"auroc_{kind}"] for kind in ("entropy", "mutual_information"))
+    return (
+        f"{name:18}{result['error_percent']:6.2f}%{result['log_likelihood']:16.4f}"
+        f"{result['calibration_error_percent']:12.2f}%"
+        + "".join("-".rjust(7) if area is None else f"{area:7.3f}" for area in areas)
+    )
+
+
+def _panels(count: int, title: str) -> tuple[Any, Any]:
+    columns, rows = min(count, 3), -(-count // 3)
+    figure = new_figure(4 * columns, 3.4 * rows + 0.3)
+    figure.suptitle(title, fontsize=10)
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
+    for unused in panels[count:]:
+        unused.remove()
+    return figure, panels[:count]
+
+
+def _reliability(predictions: dict[str, list[tb.Prediction]], labels: Tensor) -> Any:
+    figure, panels = _panels(
+        len(predictions), "Above the diagonal is too unsure, and below too sure"
+    )
+    for axes, (name, (prediction, *_)) in zip(panels, predictions.items(), strict=True):
+        bins = tb.calibration(prediction, labels)
+        confidence, accuracy, _ = (each[bins.size >= _LEAST_IN_A_BIN] for each in bins)
+        axes.plot([0, 1], [0, 1], "k--", linewidth=0.8)
+        axes.plot(confidence, accuracy, "o", color=BLUE, markersize=4)
+        axes.set(
+            title=f"{name}: {100 * bins.error:.2f}% off", xlabel="confidence", ylabel="accuracy"
+        )
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def _entropies(predictions: dict[str, list[tb.Prediction]]) -> Any:
+    figure, panels = _panels(len(predictions), "Uncertainty on digits and on clothes")
+    edges = torch.linspace(0, 2.31, 34).tolist()
+    for axes, (name, own) in zip(panels, predictions.items(), strict=True):
+        for prediction, label, colour in zip(
+            own, ("MNIST", "Fashion-MNIST"), (BLUE, ORANGE), strict=False
+        ):
+            axes.hist(prediction.entropy.cpu().numpy(), edges, color=colour, alpha=0.6, label=label)
+        axes.set(title=name, xlabel="entropy (nats)", ylabel="images", yscale="log")
+    panels[0].legend()
+    return figure
