@@ -26,7 +26,7 @@ _TITLES = {"laplace": "Laplace", "sgld": "SGLD", "student": "Student of SGLD"}
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_out_and_seed(parser, "cubic")
-    text = f"of each of the {_CHAINS} SGLD chains; the student takes a quarter as many (default: 10000)"
+    text = f"of each of {_CHAINS} SGLD chains; the student takes a quarter (default: 10000)"
     parser.add_argument("--steps", type=number(int, 200), default=10_000, help=text)
 
 

@@ -34,7 +34,7 @@ Run = dict[str, Any]
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_out_and_seed(parser, "robot-arm")
-    add, sizes = parser.add_argument, [4, 5, 6, 7, 8, 10, 12, 16, 20, 28]
+    add, sizes = parser.add_argument, [5, 6, 7, 8, 10, 12, 16, 20, 28]
     shown = " ".join(map(str, sizes))
     add(
         "--hidden",
