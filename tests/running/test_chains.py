@@ -180,6 +180,23 @@ def test_dropout_differs_between_chains_and_steps_and_follows_the_seed(run, trac
     assert not torch.equal(masks(2), first)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x[..., None])[0][:, -1]
+
+
+# Whether torch can batch or trace an LSTM depends on the device and the version.
+@pytest.mark.filterwarnings("ignore:.*(performance drop|which is slower|contiguous chunk)")
+@pytest.mark.parametrize("chains", [1, 2])
+def test_an_lstm(run, traced, device, chains):
+    model = Recurrent().to(device)
+    assert_same_draws(run(model, chains=chains), by_hand(model, whole, chains=chains), 1e-4)
+
+
 def branching(net, x):
     return net(x) if net(x).abs().max() < 100 else -net(x)
 

@@ -119,7 +119,6 @@ class Blocks:
         dtype = torch.float64 if self.device.type == "cpu" else torch.float32
         return torch.tensor(rates, dtype=dtype, device="cpu")
 
-    @torch.no_grad()
     def _take_steps(
         self, dues: Sequence[bool], numbers: Tensor, rules: Tensor, rates: Tensor, *tensors: Tensor
     ) -> list[Tensor]:

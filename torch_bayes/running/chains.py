@@ -117,7 +117,6 @@ class Chains:
                 keys[stack] = stream_keys(group["seed"], chains, next(indices), self.device)
         return keys
 
-    @torch.no_grad()
     def _take_steps(self, numbers: Tensor, rules: Tensor, *tensors: Tensor) -> list[Tensor]:
         assert self._gradients is not None
         for step in range(len(numbers)):

@@ -48,24 +48,18 @@ def accelerated(
     """
     try:
         traced = _traced(function, example)
+        plain = _runnable(traced, lambda part: part, example)
     except Exception as error:  # A model can fail to trace in any way.
         fall_back("The step cannot be traced", error, "It runs eagerly", required=required)
         return None
-
-    def built(prepare: Callable[[Function], Function]) -> Function:
-        gpu = _gpu_of(traced)
-        return prepare(traced.forward) if gpu is None else forked(traced, prepare, gpu)
-
     if level is Level.COMPILED:
         try:
             # Each trace has its own code object, so torch's limit on recompiling is never reached.
-            compiled = built(functools.partial(torch.compile, fullgraph=True, dynamic=False))
-            with torch.no_grad():
-                compiled(*example)
-            return compiled
+            compiler = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+            return _runnable(traced, compiler, example)
         except Exception as error:
             fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
-    return built(lambda part: part)
+    return plain
 
 
 def fall_back(problem: str, cause: Exception | str, instead: str, *, required: bool) -> None:
@@ -111,6 +105,18 @@ def _traced(function: Function, example: Sequence[Tensor]) -> fx.GraphModule:
         if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
             raise RuntimeError("it draws random numbers on the CPU")
     return first
+
+
+def _runnable(
+    traced: fx.GraphModule, prepare: Callable[[Function], Function], example: Sequence[Tensor]
+) -> Function:
+    """The trace as a function, which has been tried once."""
+    gpu = _gpu_of(traced)
+    function = prepare(traced.forward) if gpu is None else forked(traced, prepare, gpu)
+    # Nothing in a trace requires a gradient, but without that mode an LSTM keeps no workspace.
+    function = torch.enable_grad()(function)
+    function(*example)
+    return function
 
 
 def _gpu_of(traced: fx.GraphModule) -> torch.device | None:
