@@ -1,5 +1,8 @@
 """Wraps a trained MNIST network: log-likelihood, calibration and detection of Fashion-MNIST.
 
+Each method is scored with the prior that the evidence chooses, and with that prior strengthened by
+the factor that does best on a twelfth of the training images, which are held out for it.
+
 Daxberger, Kristiadi, Immer, Eschenhagen, Bauer and Hennig (2021), "Laplace redux".
 """
 
@@ -20,7 +23,7 @@ from .flags import add_out_and_seed, checked_device, number
 from .mnist_data import Digits
 from .mnist_report import score
 from .output import OutputFolder, user_path
-from .plots import BLUE, ORANGE, new_figure, png
+from .plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
 
 LIKELIHOOD = tb.Categorical()
 METHODS = {
@@ -32,7 +35,11 @@ METHODS = {
 }
 PLOTS = ("reliability.png", "entropy.png")
 _BATCH, _WEIGHT_DECAY = 100, 1e-5
+_FACTORS = (1, 3, 10, 30, 100, 1000)
 _LEAST_IN_A_BIN = 5
+
+Predictions = dict[str, list[tb.Prediction]]
+"""By method: on the digits, and then on the clothes if there are any."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +67,14 @@ def run(flags: dict[str, Any]) -> None:
         Digits(images.to(device) / 255, labels.to(device)) for images, labels in (train, test)
     )
     inputs = [test.images] if fashion is None else [test.images, fashion.to(device) / 255]
+    if not (count := len(train.labels) // 12):
+        raise UsageError("This recipe needs twelve training images or more.")
+    train, held_out = train.rows(slice(-count)), train.rows(slice(-count, None))
     torch.manual_seed(flags["seed"])
     model = trained_network(train, flags["epochs"])
 
     predictions = {"network": [tb.predict(model, x, LIKELIHOOD) for x in inputs]}
+    rescaled: Predictions = {}
     results: dict[str, Any] = {"network": scores(predictions["network"], test.labels)}
     print(f"\n{'':18}{'error':>7}{'log-likelihood':>16}{'calibration':>13}{'AUROC':>7}{'by MI':>7}")
     print(_row("network", results["network"]), flush=True)
@@ -80,9 +91,13 @@ def run(flags: dict[str, Any]) -> None:
             "prior_precision": tuning.prior_precision,
             "fit_seconds": seconds,
         }
-        print(_row(name, results[name]), flush=True)
+        factor = strengthen_prior(laplace, held_out, flags["link"])
+        rescaled[name] = [laplace.predict(x, link=flags["link"]) for x in inputs]
+        results[name]["rescaled"] = scores(rescaled[name], test.labels) | {"factor": factor}
+        print(_row(name, results[name]))
+        print(_row(f"  α × {factor}", results[name]["rescaled"]), flush=True)
 
-    figures = _reliability(predictions, test.labels), _entropies(predictions)
+    figures = _reliability(predictions, rescaled, test.labels), _entropies(predictions | rescaled)
     for name, figure in zip(PLOTS, figures, strict=True):
         out.write(name, png(figure))
     settings = {name: flags[name] for name in ("seed", "epochs", "link", "device", "validate")}
@@ -117,6 +132,24 @@ def trained_network(train: Digits, epochs: int) -> nn.Module:
     if not all(param.isfinite().all() for param in model.parameters()):
         raise UsageError("Training diverged. Try another --seed.")
     return model
+
+
+def strengthen_prior(laplace: tb.Laplace, held_out: Digits, link: str) -> int:
+    """Multiply every α by the factor with the best held-out log-likelihood, and return that."""
+    tuned = laplace.prior_precision
+
+    def log_likelihood(factor: int) -> float:
+        laplace.prior_precision = {name: factor * alpha for name, alpha in tuned.items()}
+        return (
+            laplace.predict(held_out.images, link=link, draws=32)
+            .log_prob(held_out.labels)
+            .mean()
+            .item()
+        )
+
+    best = max(_FACTORS, key=log_likelihood)
+    laplace.prior_precision = {name: best * alpha for name, alpha in tuned.items()}
+    return best
 
 
 def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, float | None]:
@@ -156,24 +189,32 @@ def _panels(count: int, title: str) -> tuple[Any, Any]:
     return figure, panels[:count]
 
 
-def _reliability(predictions: dict[str, list[tb.Prediction]], labels: Tensor) -> Any:
+def _reliability(predictions: Predictions, rescaled: Predictions, labels: Tensor) -> Any:
     figure, panels = _panels(
         len(predictions), "Above the diagonal is too unsure, and below too sure"
     )
-    for axes, (name, (prediction, *_)) in zip(panels, predictions.items(), strict=True):
-        bins = tb.calibration(prediction, labels)
-        confidence, accuracy, _ = (each[bins.size >= _LEAST_IN_A_BIN] for each in bins)
+    for axes, name in zip(panels, predictions, strict=True):
         axes.plot([0, 1], [0, 1], "k--", linewidth=0.8)
-        axes.plot(confidence, accuracy, "o", color=BLUE, markersize=4)
-        axes.set(
-            title=f"{name}: {100 * bins.error:.2f}% off", xlabel="confidence", ylabel="accuracy"
-        )
+        series = [("the evidence's α", predictions, BLUE), ("α rescaled", rescaled, GREEN)]
+        for label, source, colour in (
+            series if name in rescaled else [("as trained", predictions, GREY)]
+        ):
+            bins = tb.calibration(source[name][0], labels)
+            confidence, accuracy, _ = (each[bins.size >= _LEAST_IN_A_BIN] for each in bins)
+            label = f"{label}: {bins.error:.1%} off"
+            axes.plot(
+                confidence, accuracy, "o-", color=colour, markersize=4, linewidth=0.6, label=label
+            )
+        axes.set(title=name, xlabel="confidence", ylabel="accuracy")
         axes.grid(alpha=0.3)
+        axes.legend(loc="lower right")
     return figure
 
 
-def _entropies(predictions: dict[str, list[tb.Prediction]]) -> Any:
-    figure, panels = _panels(len(predictions), "Uncertainty on digits and on clothes")
+def _entropies(predictions: Predictions) -> Any:
+    figure, panels = _panels(
+        len(predictions), "Uncertainty on digits and on clothes, with α rescaled"
+    )
     edges = torch.linspace(0, 2.31, 34).tolist()
     for axes, (name, own) in zip(panels, predictions.items(), strict=True):
         for prediction, label, colour in zip(

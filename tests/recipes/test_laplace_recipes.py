@@ -36,6 +36,7 @@ def test_laplace_scores_each_method_before_and_after(data, fashion, tmp_path, ca
         assert results[name]["error_percent"] == 0
         assert results[name]["auroc_entropy"] > 0.95
         assert f"{results[name]['log_likelihood']:.4f}" in printed
+    assert results["kron"]["rescaled"]["log_likelihood"] > results["kron"]["log_likelihood"]
     assert list(results["kron"]["prior_precision"]) == ["0", "2", "4"]
     assert list(results["last_layer_diag"]["prior_precision"]) == ["4"]
 
