@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import functools
 import pickle
 import random
 import warnings
@@ -12,13 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from .forking import forked
-
 Function = Callable[..., Sequence[Tensor]]
 """Maps tensors to tensors. It may read other tensors, and change them in place."""
 
-# The steps from which each level saves more time than it takes to set up. They are fixed, and not
-# timed on the spot, so that a seed always gives the same draws.
+# The steps from which each level should save more time than it takes to set up. They are fixed,
+# and not timed on the spot, so that a seed always gives the same draws.
 _STEPS_TO_TRACE = 1_000
 _STEPS_TO_COMPILE = 200_000
 
@@ -48,15 +45,14 @@ def accelerated(
     """
     try:
         traced = _traced(function, example)
-        plain = _runnable(traced, lambda part: part, example)
+        plain = _tried(traced, example)
     except Exception as error:  # A model can fail to trace in any way.
         fall_back("The step cannot be traced", error, "It runs eagerly", required=required)
         return None
     if level is Level.COMPILED:
         try:
             # Each trace has its own code object, so torch's limit on recompiling is never reached.
-            compiler = functools.partial(torch.compile, fullgraph=True, dynamic=False)
-            return _runnable(traced, compiler, example)
+            return _tried(torch.compile(traced, fullgraph=True, dynamic=False), example)
         except Exception as error:
             fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
     return plain
@@ -84,7 +80,7 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.copy_(value)
 
 
-def _traced(function: Function, example: Sequence[Tensor]) -> fx.GraphModule:
+def _traced(function: Function, example: Sequence[Tensor]) -> Function:
     """Refuses what a trace would freeze without a word."""
     from torch.fx.experimental.proxy_tensor import make_fx  # It loads SymPy, which takes a second.
 
@@ -97,30 +93,21 @@ def _traced(function: Function, example: Sequence[Tensor]) -> fx.GraphModule:
         raise RuntimeError("it draws from Python's or NumPy's generator")
     if first.code != second.code:
         raise RuntimeError("it does not do the same at each call")
-    on_cuda = _gpu_of(first) is not None
+    on_cuda = any(_value(node).is_cuda for node in first.graph.nodes)
     for node in first.graph.nodes:
         tags = getattr(node.target, "tags", ())
         if torch.Tag.dynamic_output_shape in tags and not _picks_by_number(node):
             raise RuntimeError(f"the shape that {node.target} gives depends on the data")
         if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
             raise RuntimeError("it draws random numbers on the CPU")
-    return first
+    return first.forward
 
 
-def _runnable(
-    traced: fx.GraphModule, prepare: Callable[[Function], Function], example: Sequence[Tensor]
-) -> Function:
-    """The trace as a function, which has been tried once."""
-    gpu = _gpu_of(traced)
-    function = prepare(traced.forward) if gpu is None else forked(traced, prepare, gpu)
+def _tried(function: Function, example: Sequence[Tensor]) -> Function:
     # Nothing in a trace requires a gradient, but without that mode an LSTM keeps no workspace.
     function = torch.enable_grad()(function)
     function(*example)
     return function
-
-
-def _gpu_of(traced: fx.GraphModule) -> torch.device | None:
-    return next((value.device for value in map(_value, traced.graph.nodes) if value.is_cuda), None)
 
 
 def _picks_by_number(node: fx.Node) -> bool:
