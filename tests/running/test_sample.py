@@ -38,6 +38,19 @@ def test_draws_fall_after_the_burn_in_and_the_bar_counts_steps(run, capsys):
     assert samples.predict(X).mutual_information.shape == (20,)
 
 
+def test_the_draws_predict_through_the_forward_that_they_were_sampled_with(run, tmp_path):
+    def negated(model, x):
+        return -model(x)
+
+    samples = run(mlp(), forward=negated, directory=tmp_path / "draws")
+    expected = -samples.outputs(X, forward=lambda model, x: model(x))
+    samples.save(tmp_path / "file")
+    loaded = [tb.Samples.load(path, mlp(), forward=negated) for path in tmp_path.iterdir()]
+    for each in (samples, samples.subset(8), tb.Samples.merge([samples]), *loaded):
+        assert_same_bits(each.outputs(X), expected)
+        torch.testing.assert_close(each.predict(X).probs, expected.softmax(-1).mean(0))
+
+
 def test_one_seed_fixes_a_sampler_that_has_none(run):
     def draws(seed):
         return run(mlp(), seed=seed, sampler=lambda p: sgld(nn.ParameterList(p), seed=None)).stack()

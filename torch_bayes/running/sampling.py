@@ -106,7 +106,7 @@ def sample(
     level, subject = level_for(compile, steps), Subject(model, checked_likelihood(likelihood))
     if not (scheduler is None or callable(scheduler)):
         raise TypeError("scheduler must build one: scheduler=lambda s: tb.PolynomialDecay(s).")
-    samples = Samples(model, likelihood, directory=directory)
+    samples = Samples(model, likelihood, directory=directory, forward=forward)
     checkpoint = Checkpoint(directory, holds_draws=len(samples) > 0)
     seed = checkpoint.saved["seed"] if seed is None and checkpoint.saved else as_seed(seed)
 

@@ -36,6 +36,7 @@ class Samples:
         directory: Keeps draws on disk, with flat memory. An existing directory reopens.
         max_samples: Keeps at most this many draws, spread over the whole run. The weight of a
             dropped draw goes to its neighbours.
+        forward: ``forward(model, x)``, in place of the default call in every prediction.
 
     Example:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randn(30)
@@ -59,11 +60,12 @@ class Samples:
         *,
         directory: PathLike | None = None,
         max_samples: int | None = None,
+        forward: Forward | None = None,
     ) -> None:
         self._subject = Subject(model, likelihood)
         if max_samples is not None:
             max_samples = as_count("max_samples", max_samples, least=1)
-        self.max_samples = max_samples
+        self.max_samples, self.forward = max_samples, forward
         self._ledger = Ledger()
         self._store: stores.Store = stores.MemoryStore()
         self._collecting: set[int] = set()
@@ -190,7 +192,7 @@ class Samples:
 
         def predict_batch(inputs: Any) -> Prediction:
             def predict_draw() -> Prediction:
-                return used.predictive(call_model(self.model, inputs, forward))
+                return used.predictive(self._output(inputs, forward))
 
             average = Average(expected=len(draws))
             for draw, weight in zip(draws, weights, strict=True):
@@ -217,9 +219,7 @@ class Samples:
         def run_batch(inputs: Any) -> Tensor:
             outputs = []
             for draw in draws:
-                output = run(
-                    self._store.read(draw), lambda: call_model(self.model, inputs, forward)
-                )
+                output = run(self._store.read(draw), lambda: self._output(inputs, forward))
                 check_fits(len(draws) * output.nbytes, "The outputs", "Pass fewer inputs.")
                 outputs.append(output)
             return torch.stack(outputs)
@@ -258,7 +258,7 @@ class Samples:
         rows, repeats = torch.searchsorted(edges[:-1], points, right=True).unique(
             return_counts=True
         )
-        subset = Samples(self.model, self.likelihood)
+        subset = Samples(self.model, self.likelihood, forward=self.forward)
         for row, weight in zip(rows.tolist(), repeats.tolist(), strict=True):
             draw = subset._ledger.next_draw(draws[row].chain, float(weight))
             subset._put(draw, self._store.read(draws[row]))
@@ -276,6 +276,7 @@ class Samples:
         likelihood: Likelihood | None = None,
         *,
         directory: PathLike | None = None,
+        forward: Forward | None = None,
     ) -> Self:
         """Open a file from ``save``, or a directory of draws.
 
@@ -285,13 +286,15 @@ class Samples:
             likelihood: Needed only for a class of your own, or if none was saved. A draw that has
                 its own noise level keeps it; to override that, pass a likelihood to ``predict``.
             directory: An empty directory to copy the draws to, if they do not fit in memory.
+            forward: As for the constructor. A file cannot hold it.
         """
         if Path(path).is_dir():
-            opened = cls(model, likelihood, directory=path)
+            opened = cls(model, likelihood, directory=path, forward=forward)
             if not len(opened):
                 raise ValueError(f"{path} holds no draws. Is it the directory that Samples had?")
             return opened if directory is None else cls.merge([opened], directory=directory)
-        samples = cls._empty(model, likelihood, directory)
+        samples = cls(model, likelihood, directory=directory, forward=forward)
+        samples._check_empty(directory)
         with stores.open_saved(path) as (draws, read, description):
             samples._adopt(description, read(draws[-1]), path)
             samples._store.reserve(len(draws), read(draws[0]))
@@ -310,7 +313,9 @@ class Samples:
         if not parts or not all(isinstance(part, Samples) for part in parts):
             raise ValueError("merge takes a list of one or more Samples.")
         likelihood = next((part.likelihood for part in parts if part.likelihood is not None), None)
-        merged = cls._empty(parts[0].model, likelihood, directory)
+        forward = next((part.forward for part in parts if part.forward is not None), None)
+        merged = cls(parts[0].model, likelihood, directory=directory, forward=forward)
+        merged._check_empty(directory)
         for index, part in enumerate(parts):
             merged._subject.check_matches(part._subject.description(), f"Part {index}")
         merged._store.reserve(sum(map(len, parts)), merged._subject.tensors())
@@ -322,13 +327,9 @@ class Samples:
                     merged._put(draw._replace(chain=number), part._read(draw))
         return merged
 
-    @classmethod
-    def _empty(
-        cls, model: nn.Module, likelihood: Likelihood | None, directory: PathLike | None
-    ) -> Self:
-        if len(samples := cls(model, likelihood, directory=directory)):
+    def _check_empty(self, directory: PathLike | None) -> None:
+        if len(self):
             raise ValueError(f"{directory} already holds draws: give an empty directory.")
-        return samples
 
     def _reopen(self, store: stores.DirectoryStore) -> None:
         draws, checked = [], None
@@ -348,6 +349,9 @@ class Samples:
         if self.likelihood is None:
             self._subject.likelihood = stored_likelihood(description["likelihood"], snapshot)
         self._subject.check_matches(description, source)
+
+    def _output(self, inputs: Any, forward: Forward | None) -> Tensor:
+        return call_model(self.model, inputs, self.forward if forward is None else forward)
 
     def _draws(self) -> list[Draw]:
         if not len(self):
