@@ -6,7 +6,6 @@ MacKay (1992), "A practical Bayesian framework for backpropagation networks".
 import argparse
 import itertools
 import statistics
-import warnings
 from typing import Any
 
 import torch
@@ -59,16 +58,14 @@ def run(flags: dict[str, Any]) -> None:
         torch.manual_seed(flags["seed"] + 1000 * hidden + restart + 1)
         model = nn.Sequential(nn.Linear(2, hidden), nn.Tanh(), nn.Linear(hidden, 2))
         name = f"{hidden} units, {prior} α, start {restart}"
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The hyperparameters have not")  # See "converged".
-            fits[name] = laplace = tb.train_with_evidence(
-                model,
-                tb.Gaussian(1.0),
-                train,
-                groups=PRIORS[prior],
-                steps=flags["steps"],
-                progress=False,
-            )
+        fits[name] = laplace = tb.train_with_evidence(
+            model,
+            tb.Gaussian(1.0),
+            train,
+            groups=PRIORS[prior],
+            steps=flags["steps"],
+            progress=False,
+        )
         assert laplace.tuning is not None
         errors = tb.predict(model, test_x, laplace.likelihood).mean - test_y
         runs[name] = {

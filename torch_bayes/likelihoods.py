@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -120,6 +121,11 @@ class Gaussian(Likelihood):
                 f"std must be a finite number above 0, or one for each output, not {std.tolist()}."
             )
         self.register_buffer("std", std)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """``std`` may be set to plain numbers, as it may be given."""
+        is_plain = name == "std" and not isinstance(value, Tensor)
+        super().__setattr__(name, Gaussian(value).std if is_plain else value)
 
     def extra_repr(self) -> str:
         return f"std={self.std.tolist()}"

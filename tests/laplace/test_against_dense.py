@@ -124,8 +124,52 @@ def test_noise_can_change_without_a_new_fit(structure):
     for before, after in [(1.0, 0.3), ([1.0, 2, 3, 4], [0.4, 3, 0.2, 1])]:
         laplace = tb.Laplace(model, tb.Gaussian(before), structure=structure).fit((x, y))
         laplace.predict(x)
-        laplace.likelihood.std.copy_(tb.Gaussian(after).std)
+        laplace.likelihood.std = after
         assert_matches_dense(laplace, Dense(model, tb.Gaussian(after), x, y), x)
+
+
+def sorting(m, x):
+    order = x[:, 0, 0].argsort()
+    return m.head(m.a(x[order]).tanh().sum(1))[order.argsort()]
+
+
+def routing(m, x):
+    tokens = x.flatten(0, 1)
+    chosen = tokens[:, 0] > -1
+    mixed = tokens.index_put([chosen], m.a(tokens[chosen]).tanh())
+    return m.head(mixed.view_as(x).sum(1))
+
+
+@pytest.mark.parametrize("function", [sorting, routing])
+@pytest.mark.parametrize("subset", ["all", "last_layer"])
+@pytest.mark.parametrize("structure", ["full", "diag"])
+def test_rows_that_are_sorted_or_routed_only_after_the_probe(function, subset, structure):
+    model, x = (
+        Net(function, a=nn.Linear(3, 3), head=nn.Linear(3, 4)).double(),
+        torch.randn(9, 2, 3).double(),
+    )
+    x[0], x[-1], y = 1, 2, torch.randn(9, 4)  # The probe takes the first and the last.
+    laplace = tb.Laplace(model, tb.Gaussian(1), structure=structure, subset=subset).fit((x, y))
+    dense = Dense(model, tb.Gaussian(1), x, y, laplace.parameter_names)
+    for pair in x[1:].split(2):
+        assert_matches_dense(laplace, dense, pair)
+
+
+def test_a_transformers_last_block_with_a_padding_mask():
+    def run(m, x):
+        return m.head(m.body(x, src_key_padding_mask=x[..., 0] == 0)[:, 0])
+
+    body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 3, batch_first=True), 2)
+    model, x, y = (
+        Net(run, body=body, head=nn.Linear(4, 1)).double(),
+        torch.randn(4, 3, 4).double(),
+        torch.randn(4),
+    )
+    x[::2, 2] = 0
+    laplace = tb.Laplace(model, tb.Gaussian(1), structure="full", subset=["body.layers.1", "head"])
+    assert_matches_dense(
+        laplace.fit((x, y)), Dense(model, tb.Gaussian(1), x, y, laplace.parameter_names), x
+    )
 
 
 ACTIVATIONS = [nn.Tanh, nn.GELU, nn.Softplus, nn.SiLU, lambda: nn.LeakyReLU(0.3, inplace=True)]

@@ -63,8 +63,17 @@ def test_bad_data(fitted, data, message):
     ("use", "message"),
     [
         (lambda f: f.predict([]), "no inputs"),
+        (
+            lambda f: (
+                tb.Laplace(mlp(), tb.Gaussian(1))
+                .fit((X, X[:, :2]))
+                .predict(X * math.nan, joint=True)
+            ),
+            "NaN",
+        ),
         (lambda f: f.predict(X[:0]), "no inputs"),
         (lambda f: f.predict(with_entry(X, math.nan)), "NaN"),
+        (lambda f: f.predict(X[0]), "first axis of examples"),
         (lambda f: f.predict(X, joint=True), "for regression"),
         (lambda f: f.predict(X, link="logit"), "monte_carlo"),
         (lambda f: f.predict(X, draws=0), "draws"),
@@ -121,6 +130,7 @@ class Smoothed(tb.Categorical):
         ({"subset": ["0", "1"]}, "names '1'"),
         ({"subset": []}, "empty"),
         ({"subset": [nn.Linear(1, 1)]}, "takes names"),
+        ({"subset": nn.Linear(1, 1)}, "takes names"),
         ({"structure": "kfac"}, "kron"),
         ({"prior_precision": math.nan}, "finite"),
         ({"prior_precision": {"head": 1}}, "'head'"),
@@ -159,6 +169,7 @@ def diverged():
         (lambda: Net(lambda m, x: m.a(x).detach(), a=mlp()), "no gradient reaches"),
         (lambda: Net(lambda m, x: m.a(x).sum(0, True), a=mlp()), "first axis"),
         (lambda: Net(lambda m, x: m.a(x.bfloat16()), a=mlp().bfloat16()), r"model.float\(\)"),
+        (lambda: Net(lambda m, x: m.a(x.cumsum(0)), a=mlp()), "batch_first"),
         (lambda: nn.LazyLinear(2), "lazy"),
         (lambda: torch.jit.script(mlp()), "TorchScript"),
         (holding_a_lambda, "original's a.weight"),
@@ -175,14 +186,9 @@ def test_a_layer_that_misbehaves_only_after_the_probe_is_named():
     def sometimes_outside(m, x):
         return m.b(m.a(x) if x.min() > -50 else x @ m.a.weight)
 
-    def routed(m, x):
-        chosen = x[:, 0] > -50
-        return m.b(x.index_put([chosen], m.a(x[chosen])))
-
-    for function in (sometimes_outside, routed):
-        laplace = tb.Laplace(Net(function, a=nn.Linear(3, 3), b=mlp()), tb.Categorical())
-        with pytest.raises(ValueError, match="layer 'a' cannot be had"):
-            laplace.fit([(X, Y), (with_entry(X, -99), Y)])
+    laplace = tb.Laplace(Net(sometimes_outside, a=nn.Linear(3, 3), b=mlp()), tb.Categorical())
+    with pytest.raises(ValueError, match=r"layer 'a' cannot be had.*also used outside"):
+        laplace.fit([(X, Y), (with_entry(X, -99), Y)])
 
 
 def test_too_much_memory_is_refused_before_it_is_taken(fitted, monkeypatch):

@@ -46,6 +46,34 @@ def test_a_hundred_points_and_a_poor_guess_of_the_noise(activation, guess, scale
     assert all(param.grad is None for param in model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("structure", "count", "steps"), [("full", 100, 150), ("kron", 1000, 1500)]
+)
+@pytest.mark.parametrize(
+    ("scales", "offset"), [([1e-6, 1e-6], 0), ([1, 1], 3000), ([0.01, 1000], 0)]
+)
+def test_targets_on_any_scale(structure, count, steps, scales, offset):
+    x, scales = 4 * torch.rand(count, 1) - 2, torch.tensor(scales)
+    y = (torch.cat([(2 * x).sin(), x**2], 1) + 0.1 * torch.randn(count, 2)) * scales + offset
+    laplace = tb.train_with_evidence(
+        network(1, 12, 2), tb.Gaussian([1, 1]), (x, y), structure=structure, steps=steps
+    )
+    error = (2 * (count - laplace.effective_parameters() / 2)) ** -0.5
+    assert (laplace.likelihood.std / scales).tolist() == pytest.approx([0.1, 0.1], rel=4.5 * error)
+
+
+def test_a_failed_or_interpolating_run_warns():
+    x, y = wave(40)
+    with pytest.warns(match="worse than the targets' mean"):
+        tb.train_with_evidence(
+            nn.Sequential(network(1, 3, 1), nn.Tanh()), tb.Gaussian(1), (x, y + 9), steps=20
+        )
+    with pytest.warns(match="too few to tell the noise by"):
+        tb.train_with_evidence(
+            nn.Linear(30, 1), tb.Gaussian(1), (x := torch.randn(8, 30), x[:, 0]), steps=20
+        )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
@@ -69,7 +97,7 @@ def test_minibatches_of_digits():
 
 def test_irrelevant_inputs_are_switched_off_and_outputs_get_their_own_noise():
     x = torch.randn(200, 4)
-    y = torch.stack([x[:, 0].tanh(), x[:, 0] + x[:, 1]], 1) + torch.randn(200, 2) * torch.tensor(
+    y = torch.stack([x[:, 0].tanh(), (2 * x[:, 1]).sin()], 1) + torch.randn(200, 2) * torch.tensor(
         [0.05, 0.3]
     )
     laplace = tb.train_with_evidence(
@@ -94,6 +122,7 @@ def test_the_other_likelihoods():
     assert (laplace.predict(x).probs[:, 1:] - (2 * x).sigmoid()).abs().mean() < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:The network predicts worse")
 def test_a_seed_fixes_a_run_with_dropout():
     model, data, runs = nn.Sequential(nn.Dropout(0.1), network(1, 4, 1)), wave(50), []
     for _ in range(2):
@@ -205,3 +234,19 @@ def test_only_models_of_the_same_data_are_compared():
         compare((x, y), tb.Bernoulli())
     with pytest.raises(TypeError, match="takes a dict"):
         tb.compare_models([])
+
+
+def test_unlike_approximations_are_compared_with_a_warning():
+    model, data = network(1, 3, 1), wave(20)
+
+    def compare(**options):
+        full = tb.Laplace(model, tb.Gaussian(1), structure="full").fit(data)
+        return tb.compare_models(
+            {"full": full, "other": tb.Laplace(model, tb.Gaussian(1), **options).fit(data)}
+        )
+
+    assert compare(structure="gram")[0].probability == pytest.approx(0.5)
+    with pytest.warns(match="structures differ"):
+        compare(structure="kron")
+    with pytest.warns(match="subset of 'other' leaves trainable weights out"):
+        compare(structure="full", subset="last_layer")

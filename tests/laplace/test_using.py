@@ -217,6 +217,8 @@ def test_a_file_refuses_other_models_and_damage(tmp_path):
         tb.Laplace.load(path, CASES["tanh"].model())
     with pytest.raises(ValueError, match=r"another model: .*float64 .*float32"):
         tb.Laplace.load(path, copy.deepcopy(model).float())
+    with pytest.raises(ValueError, match="layer '2' is Tanh there, and ReLU"):
+        tb.Laplace.load(path, nn.Sequential(*model[:2], nn.ReLU(), model[3]))
     with pytest.raises(ValueError, match="but a laplace file"):
         tb.Samples.load(path, model)
     model[1].running_mean += 1
@@ -225,6 +227,22 @@ def test_a_file_refuses_other_models_and_damage(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="truncated"):
         tb.Laplace.load(path, model)
+
+
+def test_forward_is_never_lost(tmp_path):
+    def scaled(model, x):
+        return model(x / 255)
+
+    model, x, y = problem()
+    laplace = tb.Laplace(model, GAUSSIAN, forward=scaled, prior_precision=1e12).fit((x, y))
+    torch.testing.assert_close(
+        laplace.sample(2).predict(x).mean, laplace.predict(x).mean, rtol=0, atol=1e-4
+    )
+    laplace.save(tmp_path / "file")
+    with pytest.raises(ValueError, match="fitted with forward="):
+        tb.Laplace.load(tmp_path / "file", model)
+    loaded = tb.Laplace.load(tmp_path / "file", model, forward=scaled)
+    assert_same_bits(loaded.predict(x).mean, laplace.predict(x).mean)
 
 
 def test_a_student_learns_the_linearised_predictive():
@@ -252,6 +270,20 @@ def test_the_last_layer_is_the_last_to_run():
         (torch.randn(3, 3), torch.ones(3, 4))
     )
     assert laplace.parameter_names == ["head.weight", "head.bias"]
+    whole = tb.Laplace(model, GAUSSIAN).fit(data := (torch.randn(9, 3), torch.ones(9, 4)))
+    assert "body.weight[0]" in whole.optimize_hyperparameters(relevance=True).prior_precision
+    assert whole.fit(data).tuning is None
+
+
+def test_a_train_method_that_returns_nothing():
+    class Frozen(nn.Linear):
+        def train(self, mode=True):
+            super().train(mode)
+
+    x = torch.ones(3, 1)
+    assert tb.Laplace(Frozen(1, 1, False), tb.Gaussian(1)).fit(
+        (x, x)
+    ).effective_parameters() == pytest.approx(0.75)
 
 
 @needs_cuda

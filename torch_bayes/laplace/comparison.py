@@ -1,6 +1,7 @@
 """Ranks models of the same data by their evidence."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -94,6 +95,7 @@ def compare_models(models: Mapping[str, Laplace], *, same_inputs: bool = True) -
                 f"{first_name!r} and {name!r} were fitted on different data, so their evidences "
                 f"cannot be compared: {difference}."
             )
+    _warn_if_unlike(models)
     terms = [
         (model.log_evidence(), model.log_mode_count(), _hyperparameter_term(model.tuning))
         for model in models.values()
@@ -119,6 +121,22 @@ def _difference(first: Laplace, second: Laplace, same_inputs: bool) -> str | Non
             "their inputs differ. For other features of the same examples, pass same_inputs=False"
         )
     return None
+
+
+def _warn_if_unlike(models: Mapping[str, Laplace]) -> None:
+    structures = {name: model.structure for name, model in models.items()}
+    if len({"full" if each == "gram" else each for each in structures.values()}) > 1:
+        warnings.warn(
+            f'The structures differ ({structures}), and "kron" and "diag" understate the evidence, '
+            "often by hundreds of nats. Give every model the same structure=.",
+            stacklevel=3,
+        )
+    if len(models) > 1 and (partial := [name for name, m in models.items() if m.is_partial]):
+        warnings.warn(
+            f"The subset of {partial[0]!r} leaves trainable weights out, and the evidence charges "
+            'nothing for those. Use subset="all", or freeze weights that these data did not train.',
+            stacklevel=3,
+        )
 
 
 def _hyperparameter_term(tuning: Tuning | None) -> float:

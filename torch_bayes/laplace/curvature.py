@@ -5,7 +5,7 @@ likelihood's Hessian's square root. So BackPACK's first-order machinery serves, 
 column, and autograd carries the columns through whatever lies between the layers: sums, functional
 and in-place operations, attention, frozen layers.
 
-BackPACK's own rules serve BatchNorm, embeddings, and grouped and transposed convolutions. Two are
+BackPACK's own rules serve BatchNorm, and grouped and transposed convolutions. Two are
 registered here: one keeps Linear layers and convolutions as factors, with each position as an
 extra example (Grosse and Martens 2016), and one covers every other simple layer by ``torch.func``.
 """
@@ -27,8 +27,9 @@ from .blocks import Block, Jacobian
 from .layers import UnservedLayerError, is_factored, layer_inputs, units_last
 from .network import Network
 
+# Its rule for embeddings is left out: it builds a one-hot tensor of vocabulary × tokens.
 _STOCK_RULES = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Embedding),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
@@ -127,6 +128,34 @@ class BackpackPass:
 
     def jacobians(self, directions: Tensor, differentiable: bool) -> list[Jacobian]:
         """Each block's Jacobian along directions in the outputs, (c, n, …, C)."""
+        stacks = self._gradients(directions, differentiable)
+        return [
+            Jacobian(self.inputs_of(block), stack) if block.factored else Jacobian.of_column(stack)
+            for block, stack in zip(self.blocks, stacks, strict=True)
+        ]
+
+    def check_rows(self) -> None:
+        """Refuse a layer whose rows are not the examples in order, as when a model sorts them.
+
+        Scaling each example's direction must scale its own rows' gradients, and no others. Powers
+        of two do that without rounding.
+        """
+        if self.size == 1 or not self.blocks:
+            return
+        generator, output = torch.Generator().manual_seed(0), self.output.detach()
+        codes = torch.randperm(self.size, generator=generator, device="cpu") % 64
+        scales = ((-1) ** codes * 2.0 ** (codes // 2 - 16)).to(output)
+        plain = torch.randn(output.shape, generator=generator, device="cpu").to(output)
+        directions = torch.stack([plain, (plain.movedim(0, -1) * scales).movedim(-1, 0)])
+        with torch.no_grad():
+            stacks = [stack.flatten(2) for stack in self._gradients(directions, False)]
+            floor = 1e-5 * sum(stack[0].norm(dim=1) for stack in stacks)
+            for block, (expected, scaled) in zip(self.blocks, stacks, strict=True):
+                errors = (scaled / scales.unsqueeze(1) - expected).norm(dim=1)
+                if (errors > 0.01 * expected.norm(dim=1) + floor).any():
+                    raise UnservedLayerError(block.layer, "its rows are not the examples in order")
+
+    def _gradients(self, directions: Tensor, differentiable: bool) -> list[Tensor]:
         twins = [twin for each in self.calls.values() for twin in each]
         extensions = [
             _Extension([twin for twin in twins if is_factored(twin) == factored], factored)
@@ -141,10 +170,7 @@ class BackpackPass:
                 stacks = stacks or [grad.new_empty(len(directions), *grad.shape) for grad in grads]
                 for stack, grad in zip(stacks, grads, strict=True):
                     stack[column] = grad
-        return [
-            Jacobian(self.inputs_of(block), stack) if block.factored else Jacobian.of_column(stack)
-            for block, stack in zip(self.blocks, stacks, strict=True)
-        ]
+        return stacks
 
     def _backward(self, direction: Tensor, differentiable: bool) -> None:
         if not self.output.requires_grad:

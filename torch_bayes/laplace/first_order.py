@@ -46,7 +46,10 @@ def train_by_adam(
     bar.total = steps = steps or max(_STEPS, _EPOCHS * problem.examples // max(rows, 1))
     lr = lr or (0.01 if rows >= problem.examples else 0.002)
     params = {name: model.get_parameter(name) for name in problem.plan.shapes}
-    optimizer = torch.optim.Adam([{"params": p} for p in params.values()], lr, fused=True)
+    # Adam's steps have length lr, so it moves a scaled copy of any parameter with its own stride.
+    scaled = {name: params[name].detach() / stride for name, stride in problem.strides.items()}
+    moved = params | scaled
+    optimizer = torch.optim.Adam(moved.values(), lr, fused=True)
     stream, device = Feed(seed).stream(problem.data, batch_size), problem.network.device
     many = problem.examples * problem.plan.output_size > _EXACT_UP_TO
     mc_samples = 1 if many and (hyper.std is None or hyper.std.numel() == 1) else None
@@ -62,16 +65,17 @@ def train_by_adam(
                 assert labels is not None
                 loss = likelihood.loss(call_model(model, inputs, problem.network.forward), labels)
                 grads = torch.autograd.grad(loss, list(params.values()), materialize_grads=True)
-                for (name, param), grad in zip(params.items(), grads, strict=True):
-                    total = torch.empty_like(param)  # Fused Adam needs the parameter's layout.
-                    param.grad = torch.addcmul(
-                        grad.to_dense(), decays[name], param.detach(), out=total
-                    )
-                for name, group in zip(params, optimizer.param_groups, strict=True):
-                    group["lr"] = (
-                        lr * problem.strides[name] * math.cos(math.pi / 2 * step / steps) ** 2
-                    )
-                optimizer.step()
+                with torch.no_grad():
+                    for (name, param), grad in zip(params.items(), grads, strict=True):
+                        total = torch.empty_like(param)  # Fused Adam needs the parameter's layout.
+                        torch.addcmul(grad.to_dense(), decays[name], param, out=total)
+                        moved[name].grad = (
+                            total.mul_(problem.strides[name]) if name in scaled else total
+                        )
+                    optimizer.param_groups[0]["lr"] = lr * math.cos(math.pi / 2 * step / steps) ** 2
+                    optimizer.step()
+                    for name, value in scaled.items():
+                        params[name].copy_(value * problem.strides[name])
                 bar.update()
         if not all(param.isfinite().all() for param in params.values()):
             raise DivergenceError(

@@ -15,7 +15,7 @@ from ..checks import all_finite
 from ..likelihoods import Gaussian, Likelihood
 from .blocks import Jacobian
 from .fingerprint import Fingerprint
-from .linearisation import Linearisation, Plan, chunks
+from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
 from .outputs import OutputHessian, observe
 from .structures import Curvature, check_size, empty_curvatures, stored_bytes
@@ -135,11 +135,10 @@ def fit_curvature(
     generator = torch.Generator().manual_seed(seed)
     columns = 0 if plan.head_only else min(mc_samples or plan.output_size, 16)
 
-    for batch in chunks(network, plan, data, None, columns):
+    def add(batch: Batch, linear: Linearisation) -> None:
         targets = checked_targets(batch)
-        with Linearisation(network, plan, batch.inputs, differentiable=False) as linear:
-            log_likelihood, squares, hessian = observe(likelihood, linear.output, targets)
-            _add_curvature(fit, linear, hessian, mc_samples, generator)
+        log_likelihood, squares, hessian = observe(likelihood, linear.output, targets)
+        _add_curvature(fit, linear, hessian, mc_samples, generator)
         fit.log_likelihood += log_likelihood
         fit.squares = fit.squares + squares
         fit.targets += int(hessian.counted.sum())
@@ -147,6 +146,7 @@ def fit_curvature(
         if bar is not None:
             bar.update(len(targets))
 
+    for_each_pass(network, plan, chunks(network, plan, data, None, columns), False, add)
     if not fit.targets:
         raise ValueError("Every label is −100, so no example counts. Pass labelled data.")
     for curvature in curvatures:

@@ -53,7 +53,7 @@ class Laplace:
         forward: ``forward(model, x)``, in place of the default call.
 
     Attributes:
-        tuning: What ``optimize_hyperparameters`` last reported, or None.
+        tuning: What ``optimize_hyperparameters`` reported for this fit and prior, or None.
 
     Example:
         >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [2.0], [3.0]])
@@ -82,7 +82,7 @@ class Laplace:
         if structure not in STRUCTURES:
             raise ValueError(f"structure must be one of {STRUCTURES}, but is {structure!r}.")
         self.model, self._likelihood = model, copy.deepcopy(supported(likelihood))
-        self._structure, self._subset = structure, subset if isinstance(subset, str) else [*subset]
+        self._structure, self._subset = structure, names.as_names(subset, "subset")
         self._mc_samples = (
             None if mc_samples is None else as_count("mc_samples", mc_samples, least=1)
         )
@@ -126,6 +126,11 @@ class Laplace:
         return list(self._fitted().plan.shapes)
 
     @property
+    def is_partial(self) -> bool:
+        """Whether the subset leaves out any trainable parameter."""
+        return not set(self._known.values()) <= set(self.parameter_names)
+
+    @property
     def fingerprint(self) -> Fingerprint:
         """Hashes of the data, whatever their order, for ``compare_models``."""
         return self._fitted().fingerprint
@@ -151,6 +156,7 @@ class Laplace:
             settings = (self.structure, self.likelihood, stream, self._mc_samples, self._seed)
             fit = fit_curvature(network, plan, *settings, bar)
         self._fit, self._known, self._hidden_layers, self._cached = fit, known, hidden_layers, None
+        self.tuning = None
         return self
 
     @overload
@@ -187,7 +193,6 @@ class Laplace:
         fit = self._fitted()
         return symmetry.log_mode_count(fit.network, fit.plan, self._hidden_layers)
 
-    @torch.inference_mode(False)
     def optimize_hyperparameters(
         self,
         *,

@@ -16,9 +16,8 @@ class UnservedLayerError(ValueError):
 
     def __init__(self, layer: str | None, reason: str) -> None:
         super().__init__(
-            f"The curvature of layer {layer!r} cannot be had on this batch: {reason}. The network "
-            "behaved otherwise on the first examples of the fit. Leave the layer out of subset=, "
-            "or pass batch_size=1."
+            f"The curvature of layer {layer!r} cannot be had on this batch: {reason}. Give inputs "
+            "a first axis of examples, as in x[None] for one, or leave the layer out of subset=."
         )
         self.layer, self.reason = layer, reason
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from ..batches import Batch, batches, tensors_in
 from ..checks import check_fits
 from . import fallback
 from .blocks import Block, Jacobian
+from .layers import UnservedLayerError
 from .network import Network
 
 # Elements of working memory to aim for. More gains nothing on a CPU, whose caches it overflows.
@@ -73,6 +74,7 @@ class Linearisation:
             if self.differentiable:  # The fused attention kernels have no second derivative.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             output = self.backpack.run(self.inputs)
+            self.backpack.check_rows()
             self.output = output if self.differentiable else output.detach()
             stack.enter_context(torch.set_grad_enabled(self.differentiable))
             self._exit = stack.pop_all()
@@ -114,6 +116,28 @@ class Linearisation:
         size = self.size * self.plan.column_size * _growth(self.plan, self.inputs)
         step = max(1, int(_budget(self.network) / size))
         return (columns[start : start + step] for start in range(0, len(columns), step))
+
+
+def for_each_pass(
+    network: Network,
+    plan: Plan,
+    data: Iterable[Batch],
+    differentiable: bool,
+    use: Callable[[Batch, Linearisation], None],
+) -> None:
+    """Linearise each chunk. Where a model sorts or routes its rows, they go one at a time."""
+    for batch in data:
+        with contextlib.ExitStack() as stack:
+            try:
+                linear = stack.enter_context(
+                    Linearisation(network, plan, batch.inputs, differentiable)
+                )
+            except UnservedLayerError:
+                if batch.size() == 1:
+                    raise
+                for_each_pass(network, plan, batches(batch, 1), differentiable, use)
+            else:
+                use(batch, linear)
 
 
 def chunks(

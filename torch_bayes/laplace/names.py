@@ -21,6 +21,18 @@ def aliases(model: nn.Module, also: Container[str] = ()) -> dict[str, str]:
     return {name: first[id(param)] for name, param in every if id(param) in first}
 
 
+def as_names(patterns: Names, argument: str) -> str | list[str]:
+    if isinstance(patterns, str):
+        return patterns
+    listed = list(patterns) if isinstance(patterns, Iterable) else [patterns]
+    if others := [each for each in listed if not isinstance(each, str)]:
+        raise TypeError(
+            f"{argument} takes names as in model.named_modules() and named_parameters(), not a "
+            f"{type(others[0]).__name__}."
+        )
+    return listed
+
+
 def chosen(subset: Names, known: Mapping[str, str]) -> list[str]:
     """The parameters of a subset; for the last layer, all that could be in it."""
     if not known:
@@ -37,12 +49,8 @@ def chosen(subset: Names, known: Mapping[str, str]) -> list[str]:
 def matching(patterns: Names, known: Mapping[str, str], argument: str) -> list[str]:
     """The parameters that any of ``patterns`` names, in order. Each pattern must name some."""
     found: set[str] = set()
+    patterns = as_names(patterns, argument)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(
-                f"{argument} takes names as in model.named_modules() and named_parameters(), not "
-                f"a {type(pattern).__name__}."
-            )
         hits = {first for name, first in known.items() if _is_named(name, pattern)}
         if not hits:
             names = list(known)

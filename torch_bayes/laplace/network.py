@@ -23,7 +23,11 @@ _ONE_PASS_AT_A_TIME = threading.RLock()
 
 class Network:
     def __init__(self, model: nn.Module, forward: Forward | None) -> None:
-        self.model, self.forward = private_copy(model).eval(), forward
+        self.model, self.forward = private_copy(model), forward
+        self.model.eval()
+        for module in self.model.modules():
+            if isinstance(module, nn.TransformerEncoder):  # A frozen first layer would turn it on.
+                module.use_nested_tensor = False
         self.parameters = {
             name: p.requires_grad_(False) for name, p in self.model.named_parameters()
         }

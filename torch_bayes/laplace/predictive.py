@@ -31,7 +31,7 @@ from .blocks import SLICE, Block
 from .covariances import BlockSpread, HeadSpread, Rotated, Spread
 from .evidence import Hyperparameters
 from .fitting import Fit
-from .linearisation import Linearisation, Plan, chunks
+from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network, private_copy
 from .structures import Correlated, Dense, Factorised, Posterior
 
@@ -68,7 +68,12 @@ class Predictor:
         if directory is None:
             size = n * sum(tensor.nbytes for tensor in Subject(model, None).tensors().values())
             check_fits(size, f"{n} draws in memory", "Pass directory= to keep them on disk.")
-        samples = Samples(private_copy(model), copy.deepcopy(likelihood), directory=directory)
+        samples = Samples(
+            private_copy(model),
+            copy.deepcopy(likelihood),
+            directory=directory,
+            forward=self.network.forward,
+        )
         if len(samples):
             raise ValueError(f"{directory} already holds draws: give an empty directory.")
         for deviations in itertools.islice(self.draws(seed), n):
@@ -98,25 +103,29 @@ class Predictor:
         differentiable: bool,
         joint: bool,
     ) -> Prediction:
-        outputs, spreads, jacobians, held = [], list[Spread](), [], 0
-        for batch in self._chunks(x, batch_size):
-            with self._linearised(batch, differentiable) as linear:
-                likelihood.predictive(linear.output)  # Refuses outputs of the wrong shape.
-                outputs.append(linear.output)
-                if joint:
-                    jacobians.append(self._rotated(linear, range(linear.output[0].numel())))
-                    covariances.check_joint_size(jacobians)
-                    continue
-                spreads.append(spread := self._spread(linear, whole=True))
-            held += spread.covariances.nbytes if isinstance(spread, BlockSpread) else 0
+        outputs, spreads, jacobians = list[Tensor](), list[Spread](), list[list[Rotated]]()
+        held = 0
+
+        def add(batch: Batch, linear: Linearisation) -> None:
+            nonlocal held
+            likelihood.predictive(linear.output)  # Refuses outputs of the wrong shape.
+            outputs.append(linear.output)
+            if joint:
+                jacobians.append(self._rotated(linear, range(linear.output[0].numel())))
+                covariances.check_joint_size(jacobians)
+                return
+            spreads.append(self._spread(linear, whole=True))
+            held += spreads[-1].covariances.nbytes if isinstance(spreads[-1], BlockSpread) else 0
             check_fits(held, "The outputs' covariances", "Pass fewer inputs at a time.")
 
+        for_each_pass(self.network, self.plan, self._chunks(x, batch_size), differentiable, add)
         output, covariance = concatenate(outputs, 0), None
         if joint:
             covariance = covariances.joint_covariance(jacobians).to(output.dtype)
             variances = covariance.diagonal().reshape(output.shape)
         else:
             variances = torch.cat([spread.variances for spread in spreads]).view_as(output)
+        _check_finite(output, variances)
         return _gaussian(likelihood, output, variances, spreads, covariance)
 
     def classify(
@@ -131,20 +140,20 @@ class Predictor:
         seed: int,
     ) -> Prediction:
         parts, waiting = list[Prediction](), list[Batch]()
-        for batch in self._chunks(x, batch_size):
-            with self._linearised(batch, differentiable) as linear:
-                output = linear.output
-                likelihood.predictive(output)
-                if waiting or not (probit or self._has_whole_spread(linear)):
-                    waiting.append(batch)
-                    continue
-                spread = self._spread(linear, whole=not probit)
-            sampled = None
+
+        def add(batch: Batch, linear: Linearisation) -> None:
+            likelihood.predictive(output := linear.output)
+            if waiting or not (probit or self._has_whole_spread(linear)):
+                waiting.append(batch)
+                return
+            spread, sampled = self._spread(linear, whole=not probit), None
             if type(spread) is not Spread:
                 sampled = _sample_logits(likelihood, output, spread, draws, seed, not probit)
             if probit or sampled is None:
                 sampled = _probit(likelihood, output, spread, sampled)
             parts.append(sampled)
+
+        for_each_pass(self.network, self.plan, self._chunks(x, batch_size), differentiable, add)
         if waiting:
             parts += self._sample_weights(waiting, likelihood, differentiable, draws, seed)
         if any(isinstance(part, _WithoutDraws) for part in parts):
@@ -165,9 +174,6 @@ class Predictor:
             raise ValueError(
                 "There are no inputs: x is empty, or an iterator that has been used up."
             )
-
-    def _linearised(self, batch: Batch, differentiable: bool) -> Linearisation:
-        return Linearisation(self.network, self.plan, batch.inputs, differentiable)
 
     def _has_whole_spread(self, linear: Linearisation) -> bool:
         if (size := linear.output[0].numel()) <= MOST_JOINT_OUTPUTS:
@@ -198,11 +204,7 @@ class Predictor:
             spread = Spread(
                 torch.cat([self._covariances(linear, g, diagonal=True) for g in groups], 1)
             )
-        if linear.output.isnan().any() or not all_finite([spread.variances]):
-            raise ValueError(
-                "The prediction holds NaN or infinity. Look for those in the inputs, and for a "
-                "prior_precision that is too small for the model's float type."
-            )
+        _check_finite(linear.output, spread.variances)
         return spread
 
     def _covariances(self, linear: Linearisation, columns: Sequence[int], diagonal: bool) -> Tensor:
@@ -249,6 +251,14 @@ class _WithoutDraws(ClassPrediction):
             "mutual_information",
             f"with over {MOST_JOINT_OUTPUTS} outputs an example, the probit has only their "
             'variances. Pass link="monte_carlo" to predict',
+        )
+
+
+def _check_finite(output: Tensor, variances: Tensor) -> None:
+    if output.isnan().any() or not all_finite([variances]):
+        raise ValueError(
+            "The prediction holds NaN or infinity. Look for those in the inputs, and for a "
+            "prior_precision that is too small for the model's float type."
         )
 
 

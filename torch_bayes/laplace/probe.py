@@ -141,13 +141,15 @@ def _refuse_coupled_examples(network: Network, inputs: Any) -> None:
                 f"Layer {name!r} uses the batch's statistics even in eval mode, so an example has "
                 "no output of its own. Use track_running_stats=True, or GroupNorm."
             )
-    twice = Batch(inputs, None).rows(torch.tensor([0, 0])).inputs
+    doubles = [Batch(inputs, None).rows(torch.tensor([row, row])).inputs for row in range(2)]
     with torch.no_grad():
-        beside_another, beside_itself = network(inputs)[0], network(twice)[0]
+        beside_another = network(inputs)
+        beside_itself = torch.stack([network(each)[row] for row, each in enumerate(doubles)])
     if not _agree(beside_another.nan_to_num(0, 0, 0), beside_itself.nan_to_num(0, 0, 0)):
         raise ValueError(
             "In eval mode an example's output is random, or depends on the rest of its batch. Pass "
-            "training=self.training to functional dropout, and keep examples on the first axis."
+            "training=self.training to functional dropout, and keep examples on the first axis "
+            "(batch_first=True)."
         )
 
 
@@ -166,7 +168,8 @@ def _blocks(
     slots = (param for module in network.model.modules() for param in module.parameters(False))
     owners = Counter(map(id, slots))
     blocks = []
-    for layer_name in dict.fromkeys(map(layer_of, names)):
+    layers = dict.fromkeys(map(layer_of, names))
+    for layer_name in {name: None for name in calls if name in layers} | layers:  # As they run.
         layer = network.model.get_submodule(layer_name)
         own = [name for name in names if layer_of(name) == layer_name]
         shapes = {name: tuple(network.parameters[name].shape) for name in own}

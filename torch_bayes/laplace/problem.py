@@ -4,6 +4,8 @@ import copy
 import dataclasses
 from typing import Any
 
+from torch import Tensor
+
 from ..batches import batches
 from ..likelihoods import Likelihood
 from .evidence import Hyperparameters
@@ -19,8 +21,7 @@ _FLOOR, _NOISE_FLOOR = 1e-3, 1e-4
 class Problem:
     """Training leaves its result in ``network``.
 
-    ``strides`` says how far each parameter may have to move: 1, or for a regression's head the size
-    of its targets. Steps and the first prior follow it, as if the targets were standardised.
+    ``strides`` holds the length of a natural step for parameters where that is not 1.
     """
 
     network: Network
@@ -31,7 +32,7 @@ class Problem:
     examples: int
     groups: list[Group]
     noise: bool
-    strides: dict[str, float]
+    strides: dict[str, Tensor]
 
     def likelihood_at(self, hyper: Hyperparameters) -> Likelihood:
         likelihood = copy.deepcopy(self.likelihood)

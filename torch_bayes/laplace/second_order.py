@@ -19,7 +19,8 @@ from .structures import Full, Gram
 from .structures.correlated import as_matrices, as_vector
 
 _STEPS = 300
-_WARM_UP = 0.15  # The share of the steps, unless the weights settle sooner.
+# A small network often sticks in a poor minimum, so the warm-up is tried from several starts.
+_STARTS, _WARM_UP = 3, 0.1  # Each takes this share of the steps.
 _TOLERANCE = 1e-5
 _RETRIES = 12
 # Early steps may climb by this many nats. Strict descent stalls on the kinks of a ReLU network.
@@ -32,8 +33,8 @@ class _Energy:
     def __init__(self, problem: Problem) -> None:
         self.network, self.blocks = problem.network, problem.plan.blocks
         self.params = {name: self.network.parameters[name] for name in problem.plan.shapes}
-        strides = problem.strides.items()
-        self.metric = self.vector({n: self.params[n].new_tensor(s**-2) for n, s in strides})
+        ones = {name: param.new_ones(()) for name, param in self.params.items()}
+        self.metric = self.vector(ones | problem.strides) ** -2
         self.batches = []
         for batch in chunks(self.network, problem.plan, problem.data, None, columns=1):
             with torch.no_grad():
@@ -66,33 +67,61 @@ class _Energy:
 
 
 def train_by_gauss_newton(
-    problem: Problem, hyper: Hyperparameters, steps: int | None, bar: "tqdm[Any]"
+    problem: Problem, hyper: Hyperparameters, steps: int | None, seed: int, bar: "tqdm[Any]"
 ) -> tuple[Hyperparameters, bool, int]:
     """The hyperparameters, whether they and the weights settled, and the steps taken."""
     bar.total = steps = steps or _STEPS
-    first, previous, warming, damping = hyper, hyper, True, math.nan
+    first, previous, warm_steps = hyper, hyper, int(_WARM_UP * steps)
     with problem.network.differentiating():
         energy = _Energy(problem)
-        for step in range(steps):
-            fit, change = problem.fit(hyper), math.inf
-            if not warming:
-                try:
-                    found = assess(fit, hyper, problem.groups)
-                except FloatingPointError:  # A perfect fit sends β past what float64 can resolve.
-                    return previous, False, step
-                proposal, _ = reestimated(fit, hyper, found, problem.groups, problem.noise)
-                previous, hyper = hyper, floored(proposal, first)
-                change = hyper.distance(previous)
-                bar.set_postfix(log_evidence=found.evidence.log_evidence, refresh=False)
+        damping = _warm_up(problem, energy, hyper, warm_steps, seed, bar)
+        for step in range(_STARTS * warm_steps, steps):
+            try:
+                found = assess(fit := problem.fit(hyper), hyper, problem.groups)
+            except FloatingPointError:  # A perfect fit sends β past what float64 can resolve.
+                return previous, False, step
+            proposal, _ = reestimated(fit, hyper, found, problem.groups, problem.noise)
+            previous, hyper = hyper, floored(proposal, first)
             slack = _SLACK * max(0.0, 1 - 1.25 * step / steps)
             gain, damping = _descend(
                 energy, fit, problem.likelihood_at(hyper), hyper, damping, slack
             )
+            bar.set_postfix(log_evidence=found.evidence.log_evidence, refresh=False)
             bar.update()
-            if max(change, abs(gain)) < _TOLERANCE:
+            if max(hyper.distance(previous), abs(gain)) < _TOLERANCE:
                 return hyper, True, step + 1
-            warming = warming and step + 1 < _WARM_UP * steps and abs(gain) > _TOLERANCE
     return hyper, False, steps
+
+
+def _warm_up(
+    problem: Problem,
+    energy: _Energy,
+    hyper: Hyperparameters,
+    steps: int,
+    seed: int,
+    bar: "tqdm[Any]",
+) -> float:
+    """Descend from the given weights and from noisy copies. Keeps the best, with its damping."""
+    given, generator = energy.vector(energy.params), torch.Generator().manual_seed(seed)
+    spreads = energy.vector(
+        {n: (p - p.mean()).square().mean().sqrt() for n, p in energy.params.items()}
+    )
+    likelihood, alphas, ends = problem.likelihood_at(hyper), energy.vector(hyper.precisions), []
+    for start in range(_STARTS if steps else 1):
+        noise = torch.randn(len(given), generator=generator, device="cpu").to(given)
+        energy.move_to(given + spreads * noise if start else given)
+        damping = math.nan
+        with contextlib.suppress(*[ValueError] if start else []):  # The noise may give NaN.
+            for _ in range(steps):
+                _, damping = _descend(
+                    energy, problem.fit(hyper), likelihood, hyper, damping, _SLACK
+                )
+                bar.update()
+            reached = energy.at(likelihood, alphas, slope=False)[0]
+            ends.append((reached, energy.vector(energy.params), damping))
+    _, best, damping = min(ends, key=lambda end: end[0])
+    energy.move_to(best)
+    return damping
 
 
 def _descend(
@@ -107,7 +136,7 @@ def _descend(
     [curvature], scales = fit.curvatures, fit.scales(hyper.std)
     assert isinstance(curvature, Full | Gram)
     if math.isnan(damping):
-        damping = 0.01 * curvature.largest_diagonal()
+        damping = float((curvature.diagonal() / energy.metric).max())
     alphas, start = energy.vector(hyper.precisions), energy.vector(energy.params)
     before, gradient = energy.at(likelihood, alphas, slope=True)
     # Near the minimum the gain is below the energy's rounding, while the step is still sound.
@@ -120,6 +149,6 @@ def _descend(
             gain = before - energy.at(likelihood, alphas, slope=False)[0]
             if gain > -rounding - slack:
                 return gain, damping / 3 if gain > -rounding else 2 * damping
-        damping = max(4 * damping, 0.01 * float(alphas.min()))
+        damping = max(4 * damping, 0.01 * float((alphas / energy.metric).min()))
     energy.move_to(start)
     return 0.0, damping / 4**_RETRIES

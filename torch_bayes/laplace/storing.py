@@ -27,6 +27,8 @@ def save(
     metadata = {
         "settings": settings,
         "model": _description(fit.network),
+        "layers": _layers(fit.network),
+        "has_forward": fit.network.forward is not None,
         "plan": fit.plan._asdict() | {"blocks": [block._asdict() for block in fit.plan.blocks]},
         "parts": fit.parts,
         "std": None if fit.std is None else fit.std.tolist(),
@@ -44,6 +46,7 @@ def load(
     with files.reading(path, "laplace") as (file, metadata):
         network = Network(model, forward)
         _check_matches(metadata["model"], _description(network), path)
+        _check_call(metadata, network, path)
         blocks = [
             Block(**block | {"shapes": {n: tuple(shape) for n, shape in block["shapes"].items()}})
             for block in metadata["plan"]["blocks"]
@@ -77,6 +80,23 @@ def _description(network: Network) -> dict[str, dict[str, Any]]:
         name: {"shape": list(state[name].shape), "type": str(state[name].dtype), "digest": digest}
         for name, digest in network.digests().items()
     }
+
+
+def _layers(network: Network) -> dict[str, str]:
+    """The kinds of torch's own layers. The user's classes may be renamed."""
+    kinds = ((name, type(module)) for name, module in network.model.named_modules())
+    return {name: kind.__name__ for name, kind in kinds if kind.__module__.startswith("torch.nn")}
+
+
+def _check_call(metadata: dict[str, Any], network: Network, path: files.PathLike) -> None:
+    there, here = metadata["layers"], _layers(network)
+    if changed := [name for name in there if there[name] != here.get(name, there[name])]:
+        raise ValueError(
+            f"{path} belongs to another model: layer {changed[0]!r} is {there[changed[0]]} there, "
+            f"and {here[changed[0]]} in this one. Pass the model that was fitted."
+        )
+    if metadata["has_forward"] and network.forward is None:
+        raise ValueError(f"{path} was fitted with forward=, which no file can hold: pass it again.")
 
 
 def _check_matches(there: dict[str, Any], here: dict[str, Any], path: files.PathLike) -> None:

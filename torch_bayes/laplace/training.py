@@ -12,17 +12,17 @@ from tqdm.auto import tqdm
 from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
 from ..likelihoods import Gaussian, Likelihood
-from ..targets import as_columns
 from . import names, prior
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
-from .fitting import checked_targets, noise_of, peek
+from .fitting import noise_of, peek
 from .laplace import Laplace
 from .names import Names
 from .network import Network, private_copy
 from .prior import Groups, PriorPrecision
 from .probe import make_plan
 from .problem import Problem
+from .scaling import Survey, start_head, survey
 from .second_order import train_by_gauss_newton
 
 _FIRST_NOISE = 0.1  # As a share of the targets' spread.
@@ -67,7 +67,7 @@ def train_with_evidence(
         steps: At most 300 of Levenberg-Marquardt's; or Adam's, 4,000 or ten epochs if that is more.
         lr: Adam's: 0.01 where a batch is all the data, and 0.002 on minibatches.
         batch_size: Adam's. None takes batches as they come, and cuts one of over 1,024 rows to 128.
-        seed: Fixes minibatches and dropout. None draws it from torch's generator.
+        seed: Fixes restarts, minibatches and dropout. None draws it from torch's generator.
         progress: Whether to show a progress bar. None shows it for long runs in a terminal.
         forward: ``forward(model, x)``, in place of the default call.
 
@@ -93,33 +93,37 @@ def train_with_evidence(
             "Training reads the data many times, and an iterator can be read once. Pass tensors, "
             "a list or a DataLoader."
         )
+    seed = as_seed(seed)
     steps = None if steps is None else as_count("steps", steps, least=1)
     lr = None if lr is None else as_real("lr", lr, positive=True)
 
     network, known = Network(model, forward), names.aliases(model)
+    found = survey(data, likelihood)
     with network.differentiating():
         plan, _ = make_plan(network, model, names.chosen("all", known), False, peek(data, None)[0])
-    examples, spread, size = _survey(data, likelihood)
+        is_gaussian = isinstance(likelihood, Gaussian)
+        strides, reaches = start_head(network, plan, data, found) if is_gaussian else ({}, {})
     if noise and isinstance(likelihood, Gaussian):
-        likelihood.std = _FIRST_NOISE * spread
-    structure = structure or _cheapest_sound_structure(examples * plan.output_size, plan.size)
+        likelihood.std = _FIRST_NOISE * found.spread_like(likelihood.std)
+    structure = structure or _cheapest_sound_structure(found.examples * plan.output_size, plan.size)
 
     made = prior.make_groups(groups, relevance, known, plan.shapes)
-    head = {} if plan.head is None else plan.blocks[plan.head].shapes
-    strides = {name: max(size, 1.0) if name in head else 1.0 for name in plan.shapes}
-    problem = Problem(network, plan, structure, likelihood, data, examples, made, noise, strides)
+    problem = Problem(
+        network, plan, structure, likelihood, data, found.examples, made, noise, strides
+    )
     precisions = prior.by_parameter(prior_precision, known, plan.shapes, network.device)
-    for name in (name for group in made for name in group.names):
-        precisions[name] = precisions[name] / strides[name] ** 2
+    for name in (name for group in made for name in group.names if name in reaches):
+        precisions[name] = precisions[name] / reaches[name] ** 2
     hyper = tied(Hyperparameters(precisions, noise_of(likelihood)), made, plan)
     hidden, delay = (None, 2) if progress is None else (not progress, 0)
     with tqdm(desc="training", unit=" steps", disable=hidden, delay=delay) as bar:
         if structure in ("full", "gram"):
-            hyper, converged, taken = train_by_gauss_newton(problem, hyper, steps, bar)
+            hyper, converged, taken = train_by_gauss_newton(problem, hyper, steps, seed, bar)
         else:
-            student = private_copy(model)
-            arguments = (steps, lr, batch_size, as_seed(seed), bar)
-            hyper, converged, taken = train_by_adam(problem, hyper, student, *arguments)
+            trainee = private_copy(model)
+            trainee.load_state_dict(network.model.state_dict())
+            arguments = (steps, lr, batch_size, seed, bar)
+            hyper, converged, taken = train_by_adam(problem, hyper, trainee, *arguments)
 
     before = copy.deepcopy(model.state_dict())
     options["prior_precision"] = prior.as_given(hyper.precisions)
@@ -127,12 +131,18 @@ def train_with_evidence(
     try:
         model.load_state_dict(network.model.state_dict())
         laplace.fit(data, progress=progress)
-        tuning = laplace.optimize_hyperparameters(groups=groups, noise=noise, relevance=relevance)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "The hyperparameters have not"
+            )  # See tuning.converged.
+            tuning = laplace.optimize_hyperparameters(
+                groups=groups, noise=noise, relevance=relevance
+            )
     except Exception:
         model.load_state_dict(before)
         raise
     laplace.tuning = tuning._replace(converged=converged and tuning.converged, iterations=taken)
-    _warn_if_interpolating(tuning)
+    _warn_of_the_noise(tuning, noise_of(laplace.likelihood), found)
     return laplace
 
 
@@ -145,30 +155,21 @@ def _cheapest_sound_structure(targets: int, weights: int) -> str:
     return "gram" if targets < weights else "full"
 
 
-def _warn_if_interpolating(tuning: Tuning) -> None:
+def _warn_of_the_noise(tuning: Tuning, std: Tensor | None, found: Survey) -> None:
+    if std is None or not tuning.noise_degrees:
+        return
     left, gamma = sum(tuning.noise_degrees), sum(tuning.effective_parameters.values())
-    if tuning.noise_degrees and left < gamma / 10:
-        warnings.warn(
+    if left < gamma / 10:
+        problem = (
             f"The network spends {gamma:.1f} effective parameters on {left + gamma:.0f} targets, "
             "which leaves too few to tell the noise by. Use a smaller network, or a known std with "
-            "noise=False.",
-            stacklevel=3,
+            "noise=False."
         )
-
-
-def _survey(data: Any, likelihood: Likelihood) -> tuple[int, Tensor, float]:
-    """Checks the data, and counts them.
-
-    For a Gaussian it also returns the targets' spread, in the shape of ``std``, and their size.
-    """
-    std, examples, count = noise_of(likelihood), 0, 0
-    moments = torch.zeros(2, 1, dtype=torch.float64)
-    for batch in peek(data, None)[1]:
-        examples += len(targets := checked_targets(batch))
-        if std is not None:
-            rows = as_columns(targets).detach().flatten(0, -2).cpu().double()
-            count, moments = count + len(rows), moments + torch.stack([rows, rows.square()]).sum(1)
-    means, squares = moments / max(count, 1)
-    variances, shape = (squares - means.square()).clamp(min=0), () if std is None else std.shape
-    spread = (variances if variances.shape == shape else variances.mean().expand(shape)).sqrt()
-    return examples, spread.where(spread > 0, 1.0), float(squares.mean().sqrt())
+    elif (std > 1.2 * found.spread_like(std)).any() and left > 10:
+        problem = (
+            "The network predicts worse than the targets' mean would, so training has failed. "
+            "Standardise the inputs and the targets."
+        )
+    else:
+        return
+    warnings.warn(problem, stacklevel=4)

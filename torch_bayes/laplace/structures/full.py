@@ -71,5 +71,5 @@ class Full(Curvature):
         whitened = weighted_parts(self.tensors["matrix"], scales).mul_(stds).mul_(stds.unsqueeze(1))
         return Dense(self.blocks, stds, factorise(whitened))
 
-    def largest_diagonal(self) -> float:
-        return float(self.tensors["matrix"].diagonal(dim1=1, dim2=2).sum(0).max())
+    def diagonal(self) -> Tensor:
+        return self.tensors["matrix"].diagonal(dim1=1, dim2=2).sum(0)

@@ -77,5 +77,5 @@ class Gram(Curvature):
         stds, factors = as_vector(prior, self.blocks).rsqrt(), self.tensors["parts"] @ scales.sqrt()
         return LowRank(self.blocks, stds, (self.tensors["rows"] * stds).mul_(factors.unsqueeze(1)))
 
-    def largest_diagonal(self) -> float:
-        return float(self.tensors["rows"].square().sum(0).max())
+    def diagonal(self) -> Tensor:
+        return self.tensors["rows"].square().sum(0)
