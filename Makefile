@@ -9,7 +9,7 @@ mnist: $(READY)
 	$(BIN)/torch-bayes mnist $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
@@ -23,6 +23,8 @@ benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -W ignore::FutureWarning benchmarks/step_time.py $(ARGS)
 	$(BIN)/python benchmarks/store_memory.py
+	$(BIN)/python benchmarks/laplace_speed.py
+	$(BIN)/python benchmarks/laplace_memory.py
 
 # Needs an NVIDIA GPU: the tests that otherwise skip, and the timings beside JAX.
 JAX ?= jax[cuda13]

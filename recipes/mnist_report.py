@@ -1,6 +1,5 @@
 """The MNIST recipe's scores, table and plots."""
 
-import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,15 +8,16 @@ from torch import Tensor
 import torch_bayes as tb
 
 from .mnist_data import SIDE, Digits
+from .plots import BLUE, GREY, ORANGE, new_figure, png
 
 Curves = dict[str, list[dict[str, float]]]
 
 PLOTS = ("learning_curves.png", "reliability.png", "uncertain_digits.png")
 _TITLES = {"sgd": "SGD", "sgld": "SGLD average", "student": "Student"}
 _STYLES: dict[str, dict[str, Any]] = {
-    "sgd": {"color": "#7f7f7f", "marker": "s", "markersize": 4},
-    "sgld": {"color": "#0072b2", "marker": "o", "markersize": 4},
-    "student": {"color": "#d55e00", "marker": "^", "markersize": 4},
+    "sgd": {"color": GREY, "marker": "s", "markersize": 4},
+    "sgld": {"color": BLUE, "marker": "o", "markersize": 4},
+    "student": {"color": ORANGE, "marker": "^", "markersize": 4},
 }
 _LEAST_IN_A_BIN = 5
 
@@ -65,19 +65,11 @@ def plots(
         _uncertain_digits(predictions["sgld"], test),
     )
     for name, figure in zip(PLOTS, figures, strict=True):
-        figure.savefig(image := io.BytesIO(), format="png", dpi=120)
-        yield name, image.getvalue()
-
-
-def _figure(width: float, height: float) -> Any:
-    # Imported late, so that the command can say when it is missing. Not pyplot: it needs no screen.
-    from matplotlib.figure import Figure
-
-    return Figure((width, height), layout="constrained")
+        yield name, png(figure)
 
 
 def _learning_curves(curves: Curves) -> Any:
-    figure = _figure(10, 4)
+    figure = new_figure(10, 4)
     panels = {"error_percent": "held-out error (%)", "log_likelihood": "held-out log-likelihood"}
     for axes, (key, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for name, points in curves.items():
@@ -91,7 +83,7 @@ def _learning_curves(curves: Curves) -> Any:
 
 
 def _reliability(predictions: dict[str, tb.Prediction], labels: Tensor) -> Any:
-    figure = _figure(12, 4.3)
+    figure = new_figure(12, 4.3)
     panels = figure.subplots(1, len(predictions), sharey=True)
     for axes, (name, prediction) in zip(panels, predictions.items(), strict=True):
         bins = tb.calibration(prediction, labels)
@@ -111,7 +103,7 @@ def _reliability(predictions: dict[str, tb.Prediction], labels: Tensor) -> Any:
 
 
 def _uncertain_digits(prediction: tb.Prediction, test: Digits) -> Any:
-    figure = _figure(10, 5.4)
+    figure = new_figure(10, 5.4)
     figure.suptitle("The digits on which the SGLD draws disagree most (red: the average is wrong)")
     panels, probs = figure.subplots(3, 8).flatten(), prediction.probs
     for axes in panels:

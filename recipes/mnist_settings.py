@@ -2,11 +2,10 @@
 
 import argparse
 import dataclasses
-import math
-from collections.abc import Callable
 from typing import Any
 
 from .errors import UsageError
+from .flags import number
 from .output import user_path
 
 
@@ -69,13 +68,13 @@ _LEAST_DRAWS = 100
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Every flag defaults to None, so that a preset or a checkpoint can fill it in."""
-    whole, positive = _number(int, 1), _number(float, 0, above=True)
+    whole, positive = number(int, 1), number(float, 0, above=True)
     add = parser.add_argument
     add("--data", metavar="DIR", help="MNIST's idx files (default: 5,000 bundled digits)")
     add("--download", action="store_true", help="fetch MNIST to --data (default: data) if missing")
     add("--out", metavar="DIR", type=user_path, default="runs/mnist", help="(default: runs/mnist)")
-    add("--steps", type=_number(int, 10), help="steps of each method (default: the preset's)")
-    add("--seed", type=_number(int, 0, below=2**32), help="(default: 0)")
+    add("--steps", type=number(int, 10), help="steps of each method (default: the preset's)")
+    add("--seed", type=number(int, 0, below=2**32), help="(default: 0)")
     add("--device", help="such as cpu or cuda (default: cpu)")
     add("--preset", choices=PRESETS, help="paper: Korattikara et al. (2015), a million steps")
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
@@ -88,15 +87,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="score on the last sixth of the training images, and leave the test set alone",
     )
     add("--batch-size", type=whole)
-    add("--prior-precision", type=_number(float, 0), help="of SGD and SGLD")
+    add("--prior-precision", type=number(float, 0), help="of SGD and SGLD")
     add("--sgd-lr", type=positive)
     add("--lr", type=positive, help="of SGLD")
-    add("--temperature", type=_number(float, 0), help="of SGLD")
-    add("--burn-in", type=_number(int, 0), help="steps before the average and the student start")
+    add("--temperature", type=number(float, 0), help="of SGLD")
+    add("--burn-in", type=number(int, 0), help="steps before the average and the student start")
     add("--every", type=whole, help="steps between the average's draws")
     add("--student-lr", type=positive)
     add("--student-inputs", choices=("noise", "pairs"), help="pairs: mix half of each batch")
-    add("--student-noise", type=_number(float, 0), help="sd of the noise on those inputs")
+    add("--student-noise", type=number(float, 0), help="sd of the noise on those inputs")
 
 
 def choose(flags: dict[str, Any], saved: dict[str, Any] | None) -> Settings:
@@ -136,23 +135,3 @@ def _resumed(given: dict[str, Any], saved: dict[str, Any]) -> Settings:
                 "to resume it, or give another --out for a new run."
             )
     return Settings(**(saved | given))
-
-
-def _number(
-    kind: type, least: float, *, above: bool = False, below: float = math.inf
-) -> Callable[[str], float]:
-    wanted = (
-        f"a {'whole ' if kind is int else ''}number {'above' if above else 'of at least'} {least}"
-    )
-    wanted += f" and below {below}" if below < math.inf else ""
-
-    def parse(text: str) -> float:
-        try:
-            value = float(text)  # So that --steps 1e6 works.
-        except ValueError:
-            value = math.nan
-        if not least <= value < below or (above and value == least) or kind(value) != value:
-            raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
-        return kind(value)
-
-    return parse

@@ -39,7 +39,11 @@ def matched(target: Tensor, shape: torch.Size) -> Tensor:
 def class_labels(target: Tensor, scores: Tensor) -> Tensor:
     """``target`` as int64 indices into the last axis of ``scores``."""
     labels = matched(target, scores.shape[:-1]).to(scores.device)
-    if labels.is_floating_point() and is_readable(labels) and not torch.equal(labels, labels.round()):
+    if (
+        labels.is_floating_point()
+        and is_readable(labels)
+        and not torch.equal(labels, labels.round())
+    ):
         raise ValueError("Class labels must be whole numbers, not probabilities or real targets.")
     labels, classes = labels.long(), scores.shape[-1]
     # Elsewhere this check would stall the device, and torch's own assertion stands in for it.
