@@ -4,14 +4,7 @@ import io
 from typing import Any
 
 # Okabe and Ito's colours, which most kinds of colour blindness can tell apart.
-GREY, BLUE, ORANGE, GREEN, PINK, YELLOW = (
-    "#7f7f7f",
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-)
+GREY, BLUE, ORANGE, GREEN = "#7f7f7f", "#0072b2", "#d55e00", "#009e73"
 
 
 def new_figure(width: float, height: float) -> Any:

@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import io
+import json
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import torch_bayes as tb
+from torch_bayes.recipes import cli
 
 SAMPLERS = [
     member
@@ -84,3 +86,9 @@ def run_python(code, **options):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_recipe(recipe, out, *flags, plots):
+    assert cli.main([recipe, "--out", str(out), *map(str, flags)]) == 0
+    assert [path.read_bytes()[1:4] for path in out.glob("*.png")] == [b"PNG"] * plots
+    return json.loads((out / "results.json").read_text())

@@ -1,20 +1,12 @@
 """``torch-bayes laplace``, ``robot-arm`` and ``cubic``, as a user runs them."""
 
-import json
-
 import pytest
 import torch
 
-from support import needs_cuda
+from support import needs_cuda, run_recipe
 from torch_bayes.recipes import cli, mnist_data
 
 IMAGES = "t10k-images-idx3-ubyte"
-
-
-def run(recipe, out, *flags, plots):
-    assert cli.main([recipe, "--out", str(out), *map(str, flags)]) == 0
-    assert [path.read_bytes()[1:4] for path in out.glob("*.png")] == [b"PNG"] * plots
-    return json.loads((out / "results.json").read_text())
 
 
 @pytest.fixture
@@ -30,7 +22,10 @@ def fashion(data, idx_files):
 def test_laplace_scores_each_method_before_and_after(data, fashion, tmp_path, capsys, device):
     methods = ["kron", "last_layer_diag"]
     flags = ["--data", data, "--methods", *methods, "--device", device]
-    results, printed = run("laplace", tmp_path / "out", *flags, plots=2), capsys.readouterr().out
+    results, printed = (
+        run_recipe("laplace", tmp_path / "out", *flags, plots=2),
+        capsys.readouterr().out,
+    )
     assert results["network"]["auroc_mutual_information"] is None
     for name in ["network", *methods]:
         assert results[name]["error_percent"] == 0
@@ -43,7 +38,7 @@ def test_laplace_scores_each_method_before_and_after(data, fashion, tmp_path, ca
 
 def test_laplace_without_fashion_says_so(data, tmp_path, capsys):
     flags = ["--data", data, "--epochs", 1, "--methods", "last_layer_kron", "--validate"]
-    results = run("laplace", tmp_path / "out", *flags, plots=2)
+    results = run_recipe("laplace", tmp_path / "out", *flags, plots=2)
     assert "detection is not scored" in capsys.readouterr().out
     assert (results["num_test"], results["last_layer_kron"]["auroc_entropy"]) == (40, None)
 
@@ -56,7 +51,9 @@ def test_fashion_is_found_beside_the_digits_and_damage_is_named(data, fashion, t
 
 
 def test_the_evidence_prefers_enough_units_and_a_prior_for_each_class(tmp_path):
-    results = run("robot-arm", tmp_path, "--hidden", 3, 8, "--restarts", 1, "--steps", 100, plots=2)
+    results = run_recipe(
+        "robot-arm", tmp_path, "--hidden", 3, 8, "--restarts", 1, "--steps", 100, plots=2
+    )
     ranking = [(network["hidden"], network["prior"]) for network in results["networks"]]
     assert ranking[:2] == [(8, "classes"), (8, "one")]
     assert results["chosen"]["noise_std"] == pytest.approx(0.05, rel=4.5 / 700**0.5)
@@ -65,11 +62,11 @@ def test_the_evidence_prefers_enough_units_and_a_prior_for_each_class(tmp_path):
 
 @pytest.mark.slow
 def test_the_default_robot_arm_reaches_mackays_error(tmp_path):
-    assert run("robot-arm", tmp_path, plots=2)["chosen"]["test_error"] <= 0.0057
+    assert run_recipe("robot-arm", tmp_path, plots=2)["chosen"]["test_error"] <= 0.0057
 
 
 def test_cubic_error_bars_grow_away_from_the_data(tmp_path):
-    results = run("cubic", tmp_path, "--steps", 1000, plots=1)
+    results = run_recipe("cubic", tmp_path, "--steps", 1000, plots=1)
     for method in ("laplace", "sgld", "student"):
         assert results[method]["std_at_edges"] > 2 * results[method]["std_at_centre"]
         assert results[method]["coverage"] > 0.85
