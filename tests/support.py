@@ -33,6 +33,13 @@ def fixed_data():
     return torch.randn(20, 3, generator=generator), torch.randint(2, (20,), generator=generator)
 
 
+def step(optimizer, closure):
+    """The subsampled test's closure gives each row's loss: here they are all the mean."""
+    if not isinstance(optimizer, tb.SubsampledMetropolis):
+        return optimizer.step(closure)
+    return optimizer.step(lambda rows: torch.enable_grad()(closure)().detach().expand(len(rows)))
+
+
 def train(model, optimizer, steps, scheduler=None):
     x, y = fixed_data()
     first = next(model.parameters())
@@ -44,7 +51,7 @@ def train(model, optimizer, steps, scheduler=None):
         return loss
 
     for _ in range(steps):
-        optimizer.step(closure)
+        step(optimizer, closure)
         if scheduler is not None:
             scheduler.step()
 

@@ -12,9 +12,19 @@ import torch_bayes as tb
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 LAYERS = [
-    *["checks", "targets", "batches", "randomness", "feed", "files", "checkpoints", "prediction"],
-    *["gaussian_prediction", "likelihoods", "predicting", "kernels", "samples", "samplers"],
-    *["laplace", "diagnostics", "running", "distillation", "__init__"],
+    *[
+        "checks",
+        "names",
+        "targets",
+        "batches",
+        "randomness",
+        "feed",
+        "files",
+        "checkpoints",
+        "prediction",
+    ],
+    *["gaussian_prediction", "likelihoods", "predicting", "kernels", "samples", "priors"],
+    *["samplers", "laplace", "diagnostics", "running", "distillation", "__init__"],
 ]
 
 

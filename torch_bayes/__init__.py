@@ -8,13 +8,29 @@ from .laplace import Comparison, Evidence, Laplace, Tuning, compare_models, trai
 from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 from .predicting import predict
 from .prediction import Prediction
+from .priors import Prior
 from .running import sample
-from .samplers import SGHMC, SGLD, PolynomialDecay, Sampler
+from .samplers import (
+    HMC,
+    MALA,
+    NUTS,
+    SGHMC,
+    SGLD,
+    Gibbs,
+    PolynomialDecay,
+    RandomWalk,
+    Sampler,
+    SubsampledMetropolis,
+    Transition,
+)
 from .samples import RunningAverage, Samples
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "HMC",
+    "MALA",
+    "NUTS",
     "SGHMC",
     "SGLD",
     "Bernoulli",
@@ -25,6 +41,7 @@ __all__ = [
     "DivergenceError",
     "Evidence",
     "Gaussian",
+    "Gibbs",
     "HeteroscedasticGaussian",
     "Laplace",
     "Likelihood",
@@ -32,9 +49,13 @@ __all__ = [
     "NoisyInputs",
     "PolynomialDecay",
     "Prediction",
+    "Prior",
+    "RandomWalk",
     "RunningAverage",
     "Sampler",
     "Samples",
+    "SubsampledMetropolis",
+    "Transition",
     "Tuning",
     "UniformBox",
     "UnlabelledInputs",

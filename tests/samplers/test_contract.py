@@ -13,7 +13,9 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.optim import lr_scheduler
 
 import torch_bayes as tb
-from support import SAMPLERS, assert_same_bits, flat, mlp, through_torch_save, train
+from support import SAMPLERS, assert_same_bits, flat, mlp, step, through_torch_save, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cut short at max_depth")
 
 VARIANTS = [
     pytest.param(
@@ -28,6 +30,11 @@ VARIANTS = [
 @pytest.fixture(params=VARIANTS)
 def make(request):
     sampler, options = request.param
+    # The warm-up sets lr for itself, and has tests of its own.
+    quick = {"warmup": 0, "num_leapfrog": 2, "max_depth": 2}
+    options = options | {
+        k: v for k, v in quick.items() if k in inspect.signature(sampler).parameters
+    }
     return functools.partial(sampler, lr=0.01, num_data=20, prior_precision=1.0, seed=3, **options)
 
 
@@ -38,7 +45,11 @@ def descend(sampler, loss, steps=3):
         return value
 
     for _ in range(steps):
-        sampler.step(closure)
+        step(sampler, closure)
+
+
+def uses_gradients(make):
+    return getattr(make.func, "uses_gradients", True)
 
 
 def trained(make, steps=5, **settings):
@@ -60,7 +71,8 @@ def test_is_an_optimizer_whose_closure_runs_with_gradients_on(make):
         return loss
 
     with torch.no_grad():
-        assert sampler.step(closure).item() == 2
+        loss = step(sampler, closure)
+    assert loss is None if isinstance(sampler, tb.SubsampledMetropolis) else loss.item() == 2
     assert isinstance(sampler, torch.optim.Optimizer)
     assert sampler.steps_taken == 1
     assert (theta != 1).all()
@@ -103,6 +115,8 @@ def test_splitting_into_groups_changes_nothing(make):
     [{"lr": 0.02}, {"temperature": 0.5}, {"num_data": 7}, {"prior_precision": 9.0}, {"seed": 8}],
 )
 def test_a_groups_setting_wins_and_is_read_at_each_step(make, setting):
+    if not uses_gradients(make):  # Only a decision can show the target, so some must be close.
+        make = functools.partial(make, lr=0.3, num_data=500, prior_precision=0.01)
     expected = flat(trained(make, **setting)[0])
     assert (expected != flat(trained(make)[0])).any()
     given, edited = mlp(), mlp()
@@ -127,6 +141,10 @@ def test_prior_precision_may_be_a_tensor(make):
         descend(make([theta], prior_precision=precision), lambda: theta.sum())
         return theta
 
+    if not uses_gradients(make):  # One decision covers both columns.
+        assert_same_bits(final(torch.full((2,), 500.0)), final(500.0))
+        assert (final(torch.tensor([1.0, 500.0])) != final(1.0)).all()
+        return
     by_column = torch.stack([final(1.0)[:, 0], final(50.0)[:, 1]], 1)
     torch.testing.assert_close(final(torch.tensor([1.0, 50.0])), by_column)
 
@@ -220,6 +238,8 @@ def test_a_copy_goes_on_as_the_original_does(make, clone):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_resuming_gives_the_same_bits(make, dtype):
+    if dtype.itemsize == 2 and hasattr(make.func, "acceptance_rate"):
+        pytest.skip("the acceptance test refuses 16 bits")
     unbroken, first, second = mlp().to(dtype), mlp().to(dtype), mlp(seed=9).to(dtype)
     settings = {"lr": np.float64(0.01), "num_data": np.int64(20), "seed": np.uint64(2**63 + 1)}
     train(unbroken, make(unbroken.parameters(), **settings), 100)
@@ -315,7 +335,8 @@ def test_empty_scalar_unused_and_frozen_parameters(make):
     frozen = nn.Parameter(torch.ones(2), requires_grad=False)
     descend(make([empty, unused, frozen, scalar]), lambda: empty.sum() + scalar * frozen.sum())
     assert scalar != 1
-    assert unused.tolist() == frozen.tolist() == [1, 1]
+    assert frozen.tolist() == [1, 1]
+    assert (unused == 1).all() == uses_gradients(make)  # Only a gradient shows that it is unused.
 
 
 def test_a_sparse_gradient_moves_the_chain_as_a_dense_one_does(make):

@@ -8,19 +8,19 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch import nn
 
-from .. import likelihoods
+from .. import likelihoods, names
 from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
 from ..files import PathLike
 from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..names import Names
 from ..prediction import Prediction
 from ..samples import Samples
-from . import evidence, names, prior, storing, symmetry
+from . import evidence, prior, storing, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fingerprint import Fingerprint
 from .fitting import Fit, fit_curvature, noise_of, peek, progress_bar
 from .linearisation import Plan
-from .names import Names
 from .network import Network
 from .outputs import KINDS, supported
 from .predictive import Predictor

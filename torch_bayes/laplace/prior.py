@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_real
-from .names import Names, layer_of, matching
+from ..names import Names, layer_of, matching
 
 PriorPrecision = float | Tensor | Mapping[str, float | Tensor]
 Precisions = dict[str, Tensor]

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Batch
+from ..names import layer_of
 from . import fallback
 from .blocks import Block, Jacobian
 from .layers import UnservedLayerError, is_factored
 from .linearisation import Linearisation, Plan, example_size
-from .names import layer_of
 from .network import Network
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .. import names
 from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
 from ..likelihoods import Gaussian, Likelihood
-from . import names, prior
+from ..names import Names
+from . import prior
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
 from .fitting import noise_of, peek
 from .laplace import Laplace
-from .names import Names
 from .network import Network, private_copy
 from .prior import Groups, PriorPrecision
 from .probe import make_plan

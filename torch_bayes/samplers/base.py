@@ -65,6 +65,20 @@ class Sampler(torch.optim.Optimizer):
         """The weight of the present position in an average. At 0 it is not collected."""
         return 1.0
 
+    @property
+    def statistics(self) -> dict[str, Any]:
+        """Plain values that a draw taken now keeps, such as the precisions that Gibbs samples."""
+        return {
+            f"{group.get('name', f'group {index}')}.precision": torch.as_tensor(
+                groups.precision(group), dtype=torch.float64
+            ).tolist()
+            for index, group in enumerate(self.param_groups)
+            if group.get("gibbs")
+        }
+
+    def forget_loss(self) -> None:
+        """Say that the loss has changed, to a sampler that keeps its last value."""
+
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
@@ -139,6 +153,9 @@ class Sampler(torch.optim.Optimizer):
         """A group's settings as plain values. Subclasses add their own."""
         return groups.checked_settings(group)
 
+    def _has_own_buffers(self, names: set[str]) -> bool:
+        return names == set(self.buffer_names)
+
     def _matched_state(self, source: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Each parameter with a private copy of its saved state."""
         name = type(self).__name__
@@ -157,15 +174,19 @@ class Sampler(torch.optim.Optimizer):
         for group, saved_group in zip(self.param_groups, source["param_groups"], strict=True):
             if missing := sorted(self.defaults.keys() - saved_group.keys() - {"differentiable"}):
                 raise ValueError(foreign.format(f"its groups lack {', '.join(missing)}"))
+            if (other := saved_group.get("algorithm")) != self.defaults.get("algorithm"):
+                raise ValueError(foreign.format(f"it is from {other}"))
             for param, index in zip(group["params"], saved_group["params"], strict=True):
                 if not (saved := source["state"].get(index)):
                     continue
                 saved = saved | {"step": int(saved.get("step", 0))}
                 tensors = {key: value for key, value in saved.items() if torch.is_tensor(value)}
-                if (kept := tensors.keys() - {"master"}) != set(self.buffer_names):
+                if not self._has_own_buffers(kept := tensors.keys() - {"master"}):
                     raise ValueError(foreign.format(f"its buffers are {sorted(kept)}"))
                 for tensor in tensors.values():
-                    if tensor.shape != param.shape:
+                    # A dense mass has a row for each of the parameter's elements.
+                    is_dense = saved_group.get("mass") == "dense"
+                    if (tensor.shape[: param.ndim] if is_dense else tensor.shape) != param.shape:
                         raise ValueError(
                             f"The checkpoint is of another model: parameter {index} has shape "
                             f"{tuple(tensor.shape)} there and {tuple(param.shape)} here."

@@ -19,6 +19,12 @@ REQUIRED: Any = ...
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def common_settings(*values: Any) -> Group:
+    """The settings that every sampler has, in the order of its signature."""
+    names = ("lr", "num_data", *PRIOR_SPELLINGS, "temperature", "seed", "chain")
+    return dict(zip(names, values, strict=True))
+
+
 def checked_settings(group: Group) -> Group:
     """A group's shared settings, checked, as plain Python values that any checkpoint can hold."""
     settings: Group = {
@@ -72,6 +78,31 @@ def weight_decay(group: Group) -> float | Tensor:
         return 0.0
     value = group[name] if isinstance(group[name], Tensor) else as_real(name, group[name])
     return value if name == "weight_decay" else value / group["num_data"]
+
+
+def precision(group: Group) -> float | Tensor:
+    return (
+        group["prior_precision"]
+        if _spelling(group) == "prior_precision"
+        else weight_decay(group) * group["num_data"]
+    )
+
+
+def set_precision(group: Group, value: Tensor) -> None:
+    """In the group's own spelling."""
+    name = _spelling(group) or "prior_precision"
+    _set(group, name, value if name == "prior_precision" else value / group["num_data"])
+
+
+def set_learning_rate(group: Group, value: float) -> None:
+    _set(group, "lr", torch.tensor(value, dtype=torch.float64, device="cpu"))
+
+
+def _set(group: Group, name: str, value: Tensor) -> None:
+    if isinstance(old := group[name], Tensor):
+        group[name] = value.to(old)  # Not in place: groups share their defaults' tensors.
+    else:
+        group[name] = value.item()
 
 
 def has_prior(group: Group) -> bool:

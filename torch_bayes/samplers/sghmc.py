@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..checks import as_real
 from ..kernels import Coefficient, Rule
-from .groups import REQUIRED, Group
+from .groups import REQUIRED, Group, common_settings
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
@@ -57,18 +57,10 @@ class SGHMC(StochasticGradientSampler):
         chain: int = 0,
         fused: bool | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "num_data": num_data,
-            "weight_decay": weight_decay,
-            "prior_precision": prior_precision,
-            "temperature": temperature,
-            "seed": seed,
-            "chain": chain,
-            "fused": fused,
-        }
-        super().__init__(params, defaults)
+        defaults = common_settings(
+            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+        )
+        super().__init__(params, defaults | {"momentum": momentum, "fused": fused})
 
     @property
     def draw_weight(self) -> float:

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..kernels import Coefficient, Rule
-from .groups import REQUIRED, Group
+from .groups import REQUIRED, Group, common_settings
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
@@ -55,17 +55,10 @@ class SGLD(StochasticGradientSampler):
         chain: int = 0,
         fused: bool | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "num_data": num_data,
-            "weight_decay": weight_decay,
-            "prior_precision": prior_precision,
-            "temperature": temperature,
-            "seed": seed,
-            "chain": chain,
-            "fused": fused,
-        }
-        super().__init__(params, defaults)
+        defaults = common_settings(
+            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+        )
+        super().__init__(params, defaults | {"fused": fused})
 
     @property
     def draw_weight(self) -> float:

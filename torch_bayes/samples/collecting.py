@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -13,7 +13,6 @@ from ..checks import DivergenceError, all_finite, as_count, divergence_message
 STEPS_BETWEEN_CHECKS = 1000
 
 
-@runtime_checkable
 class Chain(Protocol):
     """What collecting needs of a sampler."""
 
@@ -25,6 +24,8 @@ class Chain(Protocol):
     def diverged_at(self) -> int | None: ...
     @property
     def draw_weight(self) -> float: ...
+    @property
+    def statistics(self) -> dict[str, Any]: ...
     def register_step_pre_hook(self, hook: Any) -> RemovableHandle: ...
     def register_step_post_hook(self, hook: Any) -> RemovableHandle: ...
 
@@ -33,7 +34,7 @@ class Thinning:
     """Picks steps burn_in + every, burn_in + 2·every, … of a sampler that moves ``model``."""
 
     def __init__(self, sampler: Chain, model: nn.Module, burn_in: int, every: int) -> None:
-        if not isinstance(sampler, Chain):
+        if not hasattr(sampler, "draw_weight"):
             raise TypeError(
                 f"{type(sampler).__name__} is not a sampler. Use tb.SGLD or tb.SGHMC, which are "
                 "SGD at temperature=0."

@@ -18,6 +18,8 @@ class Draw(NamedTuple):
     run: str | None = None
     #: The sampler's digest of how its run began.
     origin: int = 0
+    #: What the sampler reported, in JSON, which keeps the record hashable.
+    statistics: str = "{}"
 
     @property
     def end(self) -> float:

@@ -1,6 +1,7 @@
 """A store of posterior draws, and the model average over them."""
 
 import contextlib
+import json
 import operator
 import warnings
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from ..files import PathLike
 from ..likelihoods import Likelihood, checked_likelihood
 from ..predicting import concatenate, join, over_batches
 from ..prediction import Prediction
-from . import stores
+from . import exporting, stores
 from .averaging import Average, finite_average
 from .collecting import Chain, Thinning, identity, watching
 from .ledger import Draw, Ledger
@@ -143,7 +144,8 @@ class Samples:
             self.discard_after(step, chain=chain)
 
         def take(step: int) -> None:
-            self._take(self._ledger.next_draw(chain, sampler.draw_weight, step, *identity(sampler)))
+            draw = self._ledger.next_draw(chain, sampler.draw_weight, step, *identity(sampler))
+            self._take(draw._replace(statistics=json.dumps(sampler.statistics)))
 
         self._collecting.add(chain)
         try:
@@ -231,20 +233,13 @@ class Samples:
 
         With ``trim``, longer chains lose their first draws to match the shortest.
         """
-        first = self._store.read(self._draws()[0])
-        chains = [draws for _, draws in sorted(self._ledger.chains.items())]
-        length = min(lengths := [len(draws) for draws in chains])
-        if not trim and length != max(lengths):
-            raise ValueError(f"The chains hold {lengths} draws: pass trim=True to even them out.")
-        size = len(chains) * length * sum(tensor.nbytes for tensor in first.values())
-        check_fits(size, "The stacked draws", "Read them one at a time, as samples[i].")
-        stacks = {name: t.new_empty(len(chains), length, *t.shape) for name, t in first.items()}
-        for row, draws in enumerate(chains):
-            for column, draw in enumerate(draws[-length:]):
-                snapshot = self._read(draw)
-                for name, stack in stacks.items():
-                    stack[row, column] = snapshot[name]
-        return self._subject.as_state_dict(stacks)
+        chains = exporting.even_chains(self._draws(), trim)
+        return self._subject.as_state_dict(exporting.stacked(chains, self._read))
+
+    def to_arviz(self, *, trim: bool = False) -> Any:
+        """The draws, sampled precisions and the sampler's statistics, as ArviZ's own container."""
+        chains = exporting.even_chains(self._draws(), trim)
+        return exporting.to_arviz(self._subject, chains, self._read)
 
     def subset(self, count: int, *, generator: torch.Generator | None = None) -> "Samples":
         """At most ``count`` draws, spread over the run, whose average is unbiased for this one's.

@@ -1,0 +1,176 @@
+"""Priors over a model's weights, from ``torch.distributions``."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Normal, constraints
+
+from . import names
+from .checks import as_count, as_real, as_seed, check_fits
+from .likelihoods import Likelihood
+from .names import Names
+from .randomness import seeded
+from .samples import Samples
+
+
+class Prior:
+    """p(θ) = Πᵢ pᵢ(θᵢ), with a distribution for each trainable parameter, chosen by its name.
+
+    The prior must count once. Either add ``penalty`` to the loss and give the sampler
+    ``weight_decay=0``, or give the sampler ``param_groups()``.
+
+    Args:
+        model: The network.
+        distributions: From names of parameters or modules, with wildcards, to distributions that
+            broadcast to them. The first match wins.
+
+    Example:
+        >>> from torch.distributions import Cauchy, Normal
+        >>> model = nn.Sequential(nn.Linear(1, 5), nn.Tanh(), nn.Linear(5, 1))
+        >>> prior = tb.Prior(model, {"*.bias": Normal(0, 1), "*": Cauchy(0, 0.1)})
+        >>> prior.penalty(num_data=100).shape, prior.sample(3).outputs(torch.zeros(7, 1)).shape
+        (torch.Size([]), torch.Size([3, 7, 1]))
+
+    Neal (1996), "Bayesian learning for neural networks".
+    """
+
+    def __init__(self, model: nn.Module, distributions: Mapping[str, Distribution]) -> None:
+        if not isinstance(model, nn.Module) or not isinstance(distributions, Mapping):
+            raise TypeError('Prior takes a model and a dict, such as {"*": Normal(0, 1)}.')
+        self.model, self._known = model, names.aliases(model)
+        self._patterns: dict[str, str] = {}
+        for pattern, distribution in distributions.items():
+            if not isinstance(distribution, Distribution) or _support(distribution).is_discrete:
+                raise TypeError(
+                    f"The prior for {pattern!r} must be a continuous distribution from "
+                    f"torch.distributions, such as Normal(0, 1), but is {distribution!r}."
+                )
+            matched = names.matching(pattern, self._known, "The prior")
+            if self._patterns.keys() >= set(matched) and pattern != "*":
+                raise ValueError(
+                    f"Earlier patterns already cover all that {pattern!r} names, and the first "
+                    "match wins. Put it before them."
+                )
+            self._patterns = dict.fromkeys(matched, pattern) | self._patterns
+        if missing := [name for name in self._known.values() if name not in self._patterns]:
+            raise ValueError(
+                f'No pattern covers {missing[0]}. Add one, or end with "*" for the rest.'
+            )
+        self.distributions = {n: distributions[self._patterns[n]] for n in self._known.values()}
+        for name, distribution in self.distributions.items():
+            _check_shape(name, distribution, model.get_parameter(name).shape)
+
+    @classmethod
+    def width_scaled(
+        cls, model: nn.Module, *, weight_std: float = 1.0, bias_std: float = 1.0
+    ) -> Self:
+        """Zero-mean Gaussians under which a layer's outputs keep their size as it widens.
+
+        A weight has sd weight_std/√fan_in, and a bias has sd bias_std.
+        """
+        weight_std = as_real("weight_std", weight_std, positive=True)
+        bias_std, distributions = as_real("bias_std", bias_std, positive=True), {}
+        for name in dict.fromkeys(names.aliases(model).values()):
+            param, layer = model.get_parameter(name), model.get_submodule(names.layer_of(name))
+            is_bias = "bias" in name.rpartition(".")[2]
+            std = bias_std if is_bias else weight_std / math.sqrt(_fan_in(layer, param))
+            distributions[name] = Normal(*torch.tensor([0.0, std], dtype=torch.float64))
+        return cls(model, distributions)
+
+    def log_prob(self) -> Tensor:
+        """log p(θ) at the model's present weights; −∞ outside a distribution's support."""
+        terms = []
+        for name, distribution in self.distributions.items():
+            param = self.model.get_parameter(name)
+            value = param.to(_device_for(distribution, param))
+            if _support(distribution).check(value).all():
+                terms.append(distribution.log_prob(value).sum().to(param.device))
+            else:
+                terms.append(0 * param.sum() - math.inf)
+        return sum(terms[1:], terms[0])
+
+    def penalty(self, num_data: int) -> Tensor:
+        """−log p(θ)/N: the whole prior, as a term to add to the mean loss."""
+        return -self.log_prob() / as_count("num_data", num_data, least=1)
+
+    def param_groups(self, *, relevance: Names = ()) -> list[dict[str, Any]]:
+        """A sampler's groups, one for each pattern, for a prior of zero-mean Gaussians.
+
+        Weights under ``relevance`` each get their own, with a precision for each input, for
+        ``tb.Gibbs`` to sample.
+        """
+        by_input, groups = names.matching(relevance, self._known, "relevance"), dict[str, Any]()
+        for name, distribution in self.distributions.items():
+            if not isinstance(distribution, Normal) or distribution.loc.any():
+                raise ValueError(
+                    f"Groups can hold only zero-mean Gaussians, but {name} has {distribution}. Add "
+                    "prior.penalty(num_data) to the loss, and give the sampler weight_decay=0."
+                )
+            param, label = self.model.get_parameter(name), self._patterns[name]
+            precision = distribution.scale.detach().double() ** -2
+            if name in by_input and param.ndim > 1:
+                label = f"{name} by input"
+                precision = precision * precision.new_ones(param.shape[1], *[1] * (param.ndim - 2))
+            value = precision if precision.ndim else precision.item()
+            group = groups.setdefault(
+                label, {"name": label, "params": [], "prior_precision": value}
+            )
+            group["params"].append(param)
+        return list(groups.values())
+
+    def sample(
+        self, n: int, likelihood: Likelihood | None = None, *, seed: int | None = None
+    ) -> Samples:
+        """``n`` networks from the prior, on a copy of the model, to see what functions it gives."""
+        n, model = as_count("n", n, least=1), copy.deepcopy(self.model)
+        size = n * sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        check_fits(size, f"{n} draws in memory", "Ask for fewer.")
+        samples, params = Samples(model, likelihood), dict(model.named_parameters())
+        device = next(iter(params.values())).device
+        with seeded(as_seed(seed), "prior", device=device), torch.no_grad():
+            for _ in range(n):
+                for name, distribution in self.distributions.items():
+                    shape = params[name].shape[: params[name].ndim - len(distribution.event_shape)]
+                    params[name].copy_(distribution.expand(shape).sample())
+                samples.add()
+        return samples
+
+
+def _support(distribution: Distribution) -> constraints.Constraint:
+    try:
+        return distribution.support or constraints.real
+    except NotImplementedError:  # A user's own class need not state one.
+        return constraints.real
+
+
+def _check_shape(name: str, distribution: Distribution, shape: torch.Size) -> None:
+    own, event = distribution.batch_shape + distribution.event_shape, distribution.event_shape
+    sizes = zip(reversed(own), reversed(shape), strict=False)
+    fits = len(own) <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
+    if not fits or shape[len(shape) - len(event) :] != event:
+        raise ValueError(
+            f"The prior for {name} has shape {tuple(own)}, which does not broadcast to its "
+            f"{tuple(shape)}."
+        )
+
+
+def _device_for(distribution: Distribution, param: Tensor) -> torch.device:
+    """Where the distribution's own tensors are. Plain numbers serve on any device."""
+    tensors = []
+    for value in vars(distribution).values():
+        if isinstance(value, Distribution) and (inner := _device_for(value, param)) != param.device:
+            return inner
+        tensors += [value] if isinstance(value, Tensor) and value.ndim else []
+    return tensors[0].device if tensors else param.device
+
+
+def _fan_in(layer: nn.Module, weight: Tensor) -> int:
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        return 1
+    if isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+        return layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+    return weight.shape[1:].numel()

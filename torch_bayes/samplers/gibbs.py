@@ -1,0 +1,140 @@
+"""Neal's hierarchical model: Gibbs steps for the prior's precisions and for the noise."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..checks import as_real
+from ..likelihoods import Gaussian, Likelihood
+from ..randomness import keyed_seed
+from ..targets import as_columns, matched
+from . import groups
+from .base import Sampler
+from .groups import Group
+
+
+class Gibbs:
+    """Resamples each group's prior precision λ, and a Gaussian's noise, between a sampler's steps.
+
+    With λ ~ Gamma(shape, rate) and a group's d weights w ~ N(0, 1/λ),
+
+        λ | w ~ Gamma(shape + d/2, rate + ‖w‖²/2)
+
+    and the noise precision likewise from the residuals. Where a group's ``prior_precision`` is a
+    tensor, each element is drawn from the weights that it governs: one of shape (inputs,) on a
+    weight matrix determines the inputs' relevance. Its state is in the sampler and the likelihood.
+
+    Args:
+        sampler: Any sampler at temperature 1. A group with a flat prior (``weight_decay=0``), or
+            with ``"gibbs": False``, is left alone.
+        likelihood: A ``tb.Gaussian`` whose ``std`` is to be sampled, in place.
+        shape, rate: Of λ's prior. A group may give its own as ``"gibbs": (shape, rate)``.
+        noise_shape, noise_rate: Of the noise precision's prior. None takes ``shape`` and ``rate``.
+
+    Example:
+        >>> model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randn(30)
+        >>> sampler = tb.SGLD(model.parameters(), 0.01, num_data=30, prior_precision=1.0)
+        >>> gibbs = tb.Gibbs(sampler, likelihood := tb.Gaussian(100.0))
+        >>> gibbs.step(model(x), y)
+        >>> likelihood.std.item() < 3, sampler.param_groups[0]["prior_precision"] != 1
+        (True, True)
+
+    Neal (1996), "Bayesian learning for neural networks".
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        likelihood: Likelihood | None = None,
+        *,
+        shape: float = 1.0,
+        rate: float = 1.0,
+        noise_shape: float | None = None,
+        noise_rate: float | None = None,
+    ) -> None:
+        if not isinstance(sampler, Sampler):
+            raise TypeError(f"Gibbs needs a sampler such as tb.HMC, not {type(sampler).__name__}.")
+        if not isinstance(likelihood, Gaussian | None):
+            raise TypeError("Only a tb.Gaussian has a noise level to sample: leave likelihood out.")
+        self.sampler, self.likelihood = sampler, likelihood
+        self.prior = _checked(shape, rate)
+        self.noise_prior = _checked(
+            shape if noise_shape is None else noise_shape,
+            rate if noise_rate is None else noise_rate,
+        )
+        if not self._groups() and likelihood is None:
+            raise ValueError(
+                "No group has a precision to sample: give the sampler prior_precision."
+            )
+        for group, _ in self._groups():
+            group.setdefault("gibbs", True)  # So that even the first draw records its precisions.
+
+    @torch.no_grad()
+    def step(self, output: Tensor | None = None, target: Tensor | None = None) -> None:
+        """Draw the precisions, and the noise if given the model's ``output`` on all the data."""
+        chosen, first = self._groups(), self.sampler.param_groups[0]
+        residuals = None if output is None and target is None else self._residuals(output, target)
+        number = first.get("gibbs_steps", 0) + 1
+        rng = np.random.default_rng(keyed_seed(first["seed"], first["chain"], "gibbs", number))
+
+        drawn = []
+        for group, prior in chosen:
+            weights = [param for param in group["params"] if param.requires_grad]
+            drawn.append(
+                _draw(weights, torch.as_tensor(groups.weight_decay(group)).shape, prior, rng)
+            )
+        if residuals is not None and self.likelihood is not None:
+            std = self.likelihood.std
+            std.copy_(_draw([residuals], std.shape, self.noise_prior, rng).rsqrt())
+            self.sampler.forget_loss()
+        for (group, _), precision in zip(chosen, drawn, strict=True):
+            groups.set_precision(group, precision)
+            group.setdefault("gibbs", True)
+        first["gibbs_steps"] = number
+
+    def _groups(self) -> list[tuple[Group, tuple[float, float]]]:
+        chosen = []
+        for group in self.sampler.param_groups:
+            if groups.temperature(group) != 1:
+                raise ValueError(
+                    f"Gibbs steps are valid only at temperature=1, not {group['temperature']}."
+                )
+            own, decay = group.get("gibbs", True), torch.as_tensor(groups.weight_decay(group))
+            if own is not False and decay.any():
+                chosen.append((group, self.prior if own is True else _checked(*own)))
+        return chosen
+
+    def _residuals(self, output: Tensor | None, target: Tensor | None) -> Tensor:
+        if self.likelihood is None or output is None or target is None:
+            raise ValueError(
+                "The noise step needs Gibbs(sampler, likelihood), and step(output, target)."
+            )
+        self.likelihood.predictive(output := as_columns(output))  # Checks std against the outputs.
+        if (rows := output.shape[:-1].numel()) != (
+            count := self.sampler.param_groups[0]["num_data"]
+        ):
+            raise ValueError(
+                f"The noise step needs outputs for all num_data={count} examples, but got {rows}."
+            )
+        return matched(target, output.shape).to(output.device) - output
+
+
+def _checked(shape: float, rate: float) -> tuple[float, float]:
+    return as_real("shape", shape, positive=True), as_real("rate", rate, positive=True)
+
+
+def _draw(
+    values: list[Tensor], size: torch.Size, prior: tuple[float, float], rng: np.random.Generator
+) -> Tensor:
+    """Precisions of that size, each given the values that it broadcasts to."""
+    shapes, rates = (torch.full(size, each, dtype=torch.float64, device="cpu") for each in prior)
+    for tensor in values:
+        shapes += tensor.numel() / size.numel() / 2
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        rates += tensor.to(wide).square().sum_to_size(size).cpu() / 2
+    if not rates.isfinite().all():
+        raise ValueError(
+            "The weights or the residuals hold NaN or infinity: the chain has diverged."
+        )
+    gammas = torch.as_tensor(rng.standard_gamma(shapes.numpy()), dtype=torch.float64, device="cpu")
+    return (gammas / rates).clamp(min=1e-30)  # Zero would read as a flat prior.

@@ -1,0 +1,195 @@
+"""The step that the Metropolis family shares: gather a vector, move it, and put it back."""
+
+import math
+import random
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ...checks import as_count, as_real
+from ...kernels import Rule, Update, choose_kernel, stream_key
+from ...randomness import keyed_seed
+from .. import groups
+from ..base import Sampler
+from ..groups import Group
+from . import health, starting
+from .metric import Metric
+from .starting import Member
+from .target import Point, Target
+from .transition import Start, Transition
+from .warmup import Warmup, checked_mass
+
+_PER_GROUP = {"lr", "weight_decay", "prior_precision", "seed", "chain", "origin", "differentiable"}
+
+
+class MetropolisSampler(Sampler):
+    """A sampler whose ``step(closure)`` is one transition, given by ``_transition``.
+
+    What concerns the whole chain (totals, dual averaging) is kept in the first group, and what has
+    the parameters' shapes in their state, since every kind of checkpoint keeps those two.
+    """
+
+    uses_gradients: ClassVar[bool] = True
+    #: The last step's parameters and its result. No checkpoint needs it.
+    _cached: tuple[list[Tensor], Point] | None = None
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        super().__init__(params, defaults | {"algorithm": type(self).__name__})
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether the next step adapts."""
+        return self.steps_taken < self.param_groups[0]["warmup"]
+
+    @property
+    def draw_weight(self) -> float:
+        """1, or 0 for a step of the warm-up."""
+        return float(self.steps_taken > self.param_groups[0]["warmup"])
+
+    @property
+    def last_transition(self) -> Transition:
+        return Transition(*self._recorded("transition"))
+
+    @property
+    def acceptance_rate(self) -> float:
+        """The mean acceptance probability since the warm-up, or so far during it."""
+        totals = health.Totals(*self._recorded("totals"))
+        return totals.acceptance / totals.steps
+
+    @property
+    def divergences(self) -> int:
+        """The transitions that diverged since the warm-up, or so far during it."""
+        return health.Totals(*self._recorded("totals")).diverged
+
+    @property
+    def statistics(self) -> dict[str, Any]:
+        return super().statistics | self.last_transition._asdict()
+
+    def forget_loss(self) -> None:
+        self._cached = None
+
+    def step(self, closure: Any = None, *, unchanged: bool = False) -> Any:
+        """Make one transition, and return the loss from before it, as ``torch.optim.LBFGS`` does.
+
+        If the closure raises, the parameters are put back. A step at lr = 0 is not counted.
+
+        Args:
+            closure: Computes the mean loss on all the data, calls ``backward`` if the sampler uses
+                gradients, and returns it. It must give the same loss at the same parameters.
+            unchanged: Says that the loss is the same function as in the last step, which saves
+                one call of the closure.
+        """
+        settings, members = self._shared_settings(), starting.members_of(self.param_groups)
+        for member in members:
+            self.state[member.param].setdefault("step", 0)
+        if members and not (members := [member for member in members if member.lr > 0]):
+            return None
+        if closure is None:
+            raise TypeError(
+                f"{type(self).__name__} evaluates the loss several times a step, and so needs a "
+                "closure that computes and returns it: sampler.step(closure)."
+            )
+        number = self.steps_taken + 1
+        members, target, point, loss = self._begin(closure, members, settings, number, unchanged)
+        if number == 1:
+            self._record_origin()
+        try:
+            point = self._advance(members, target, point, settings, number)
+        finally:
+            target.move_to(point.position)
+            grads = None if point.grad is None else target.split(point.grad.clone())
+            for index, param in enumerate(target.params):
+                param.grad = None if grads is None else grads[index].to(param)
+        self._cached = [*target.params], point
+        if number > settings["warmup"]:
+            health.warn_if_ill(health.Totals(*self._recorded("totals")), settings)
+        return loss
+
+    def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
+        """The next point. The sampler's state may change only after the closure's last call."""
+        raise NotImplementedError
+
+    def _trial_acceptance(self, start: Start, settings: Group) -> float:
+        """Of a single step, for the warm-up's search."""
+        raise NotImplementedError
+
+    def _adapts(self) -> bool:
+        return True
+
+    def _begin(
+        self, closure: Any, members: list[Member], settings: Group, number: int, unchanged: bool
+    ) -> tuple[list[Member], Target, Point, Any]:
+        if unchanged and (found := starting.reused(self._cached, closure, members, settings)):
+            return found
+        return starting.evaluated(closure, members, settings, self.uses_gradients, number)
+
+    def _advance(
+        self, members: list[Member], target: Target, point: Point, settings: Group, number: int
+    ) -> Point:
+        first, longest = self.param_groups[0], max(member.lr for member in members)
+        warmup = Warmup(target, self.state, first, settings, number, self._adapts())
+        metric = Metric.of(warmup.inverse_mass, target.spread([m.lr / longest for m in members]))
+        uniforms = random.Random(keyed_seed(first["seed"], first["chain"], "transition", number))
+        start = Start(target, metric, point, longest, _noise(members, target, number), uniforms)
+
+        step = warmup.step_size(
+            longest, lambda step: self._trial_acceptance(start._replace(step_size=step), settings)
+        )
+        before = target.evaluations
+        point, transition = self._transition(start._replace(step_size=step), settings)
+        transition = transition._replace(evaluations=target.evaluations - before)
+
+        if (step := warmup.adapt(step, transition.acceptance, point.position)) != longest:
+            for group in self.param_groups:
+                groups.set_learning_rate(group, groups.learning_rate(group) * (step / longest))
+        fresh = number in (1, settings["warmup"] + 1)
+        totals = health.Totals() if fresh else health.Totals(*first.get("totals", ()))
+        first["totals"] = list(totals.including(transition, settings))
+        first["transition"] = list(transition)
+        for member in members:
+            self.state[member.param]["step"] = number
+        return point
+
+    def _checked_settings(self, group: Group) -> Group:
+        hint = "At 0 nothing uphill is ever accepted: use an optimizer."
+        target = as_real("target_acceptance", group["target_acceptance"], positive=True)
+        if target >= 1:
+            raise ValueError(f"target_acceptance must be below 1, but is {target}.")
+        return super()._checked_settings(group) | {
+            "temperature": as_real("temperature", group["temperature"], positive=True, hint=hint),
+            "warmup": as_count("warmup", group["warmup"]),
+            "mass": checked_mass(group["mass"]),
+            "target_acceptance": target,
+        }
+
+    def _shared_settings(self) -> Group:
+        """The settings as they are now. One test decides for all groups, so they must agree."""
+        first, *others = (g | self._checked_settings(g | {"lr": 0.0}) for g in self.param_groups)
+        for name in sorted(self.defaults.keys() - _PER_GROUP):
+            if any(other[name] != first[name] for other in others):
+                raise ValueError(
+                    f"The groups differ in {name}, but {type(self).__name__} moves them as one. "
+                    "Only lr and the prior may differ."
+                )
+        return first
+
+    def _has_own_buffers(self, names: set[str]) -> bool:
+        return names <= {"inverse_mass", "mean", "spread", "momentum"}
+
+    def _recorded(self, name: str) -> list[Any]:
+        if name not in self.param_groups[0]:
+            raise AttributeError("The sampler has nothing to report before its first step.")
+        return self.param_groups[0][name]
+
+
+def _noise(members: list[Member], target: Target, number: int) -> Tensor:
+    """N(0, T·I), from the same keyed streams as every other sampler's noise."""
+    noise, zeros = torch.zeros_like(target.precisions), torch.zeros_like(target.precisions)
+    rule, sizes = Rule(kick=0.0, noise=1.0), [member.param.numel() for member in members]
+    keys = (stream_key(m.group["seed"], m.group["chain"], m.place) for m in members)
+    parts = zip(noise.split(sizes), zeros.split(sizes), keys, strict=True)
+    updates = [Update(part, zero, None, 0.0, rule, key) for part, zero, key in parts]
+    choose_kernel(target.device, None)(updates, number)
+    return noise.mul_(math.sqrt(target.temperature))

@@ -1,0 +1,114 @@
+"""The posterior as a function of one vector: U(θ) = N·L(θ) + ½·Σ α·θ², from the user's closure."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Point(NamedTuple):
+    """A position, with the closure's loss L there and, if it is finite and wanted, ∇L."""
+
+    position: Tensor
+    loss: float
+    grad: Tensor | None = None
+
+
+class Target:
+    """Moves the parameters to a position, and evaluates the closure there.
+
+    Args:
+        params: The parameters that move, in the order of the vector.
+        precisions: α for each of them.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        precisions: Sequence[float | Tensor],
+        closure: Callable[..., Any],
+        num_data: int,
+        temperature: float,
+    ) -> None:
+        self.params, self.closure = params, closure
+        self.num_data, self.temperature = num_data, temperature
+        is_double = any(param.dtype == torch.float64 for param in params)
+        self.dtype, self.device = torch.float64 if is_double else torch.float32, params[0].device
+        self.precisions = self.spread(precisions)
+        self.evaluations = 0
+        self._sizes = [param.numel() for param in params]
+        # Copying through views that are made once is quicker than splitting each position.
+        self._staged = self.join(params)
+        self._slots = list(zip((p.detach() for p in params), self.split(self._staged), strict=True))
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([t.detach().to(self.device, self.dtype).reshape(-1) for t in tensors])
+
+    def spread(self, values: Sequence[float | Tensor]) -> Tensor:
+        """The vector of values that each broadcast to their parameter."""
+        tensors = (torch.as_tensor(value, dtype=self.dtype) for value in values)
+        return self.join([t.expand(p.shape) for t, p in zip(tensors, self.params, strict=True)])
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        parts = zip(vector.split(self._sizes), self.params, strict=True)
+        return [part.view(param.shape) for part, param in parts]
+
+    def move_to(self, position: Tensor) -> None:
+        self._staged.copy_(position)
+        for param, part in self._slots:
+            param.copy_(part)
+        torch.clear_autocast_cache()  # Or an enclosing autocast block would keep the old weights.
+
+    def evaluate(self, position: Tensor, with_gradient: bool = True) -> Point:
+        if not math.isfinite(position.sum()):  # Many closures would raise on such parameters.
+            return Point(position, math.inf)
+        self.move_to(position)
+        self.evaluations += 1
+        loss = as_loss(call(self.closure, self.params))
+        if not math.isfinite(loss):
+            return Point(position, math.inf)
+        return Point(position, loss, self.gradient() if with_gradient else None)
+
+    def gradient(self) -> Tensor:
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
+        try:
+            return torch.cat([grad.reshape(-1) for grad in grads]).detach()
+        except RuntimeError:  # Some are sparse, or on another device.
+            return self.join([grad.to_dense() for grad in grads])
+
+    def slope(self, point: Point) -> Tensor:
+        """∇U."""
+        assert point.grad is not None
+        return (self.precisions * point.position).add_(point.grad, alpha=self.num_data)
+
+    def prior_energy(self, position: Tensor) -> float:
+        return squared_norm(position, self.precisions) / 2
+
+    def energy(self, point: Point, momentum: Tensor | None = None) -> float:
+        """H/T, in float64. It is infinite, never NaN, where anything is not finite."""
+        total = self.num_data * point.loss + self.prior_energy(point.position)
+        total += 0.0 if momentum is None else squared_norm(momentum) / 2
+        return total / self.temperature if math.isfinite(total) else math.inf
+
+
+def call(closure: Callable[[], Any], params: Sequence[Tensor]) -> Any:
+    for param in params:  # A closure that forgot to zero them would bend every trajectory.
+        param.grad = None
+    with torch.enable_grad():
+        return closure()
+
+
+def as_loss(value: Any) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item()
+    if isinstance(value, int | float):
+        return float(value)
+    found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+    raise TypeError(f"The closure must return the mean loss as one number, but returned {found}.")
+
+
+def squared_norm(vector: Tensor, weights: Tensor | None = None) -> float:
+    wide = (vector.cpu() if vector.is_mps else vector).double()
+    return torch.dot(wide, wide if weights is None else wide * weights.to(wide.device)).item()

@@ -1,0 +1,113 @@
+"""One step's share of the warm-up, on state that lives in the sampler."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..groups import Group
+from . import adaptation
+from .adaptation import DualAveraging
+from .target import Target
+
+MOST_DENSE = 2000
+"""The most parameters for a dense mass, which is factorised at each step."""
+
+
+def checked_mass(mass: object) -> str:
+    if mass not in ("diagonal", "dense", "unit"):
+        raise ValueError(f'mass must be "diagonal", "dense" or "unit", but is {mass!r}.')
+    return str(mass)
+
+
+class Warmup:
+    """``adapt`` is the only method that writes, so a step that fails leaves no trace."""
+
+    def __init__(
+        self,
+        target: Target,
+        states: Mapping[Tensor, dict[str, Any]],
+        record: Group,
+        settings: Group,
+        number: int,
+        adapts: bool,
+    ) -> None:
+        self.target, self.record, self.settings, self.number = target, record, settings, number
+        self.states = [states[param] for param in target.params]
+        self.active = adapts and number <= settings["warmup"]
+        self.edges = (
+            () if settings["mass"] == "unit" else adaptation.window_edges(settings["warmup"])
+        )
+        self.dense, size = settings["mass"] == "dense", len(target.precisions)
+        if self.dense and size > MOST_DENSE:
+            raise ValueError(
+                f'mass="dense" takes at most {MOST_DENSE:,} parameters, but there are {size:,}. '
+                'Use mass="diagonal".'
+            )
+        # A dense one is in float64, where a badly scaled covariance still factorises.
+        self.dtype = torch.float64 if self.dense else target.dtype
+        ones = torch.ones_like(target.precisions, dtype=self.dtype)
+        self.inverse_mass = self._read("inverse_mass", ones.diag() if self.dense else ones)
+
+    def step_size(self, step: float, acceptance_at: Callable[[float], float]) -> float:
+        """The step to use. It is searched for at first, and whenever the mass has changed."""
+        if not self.active:
+            return step
+        if "averaging" in self.record and self.number - 1 not in self.edges[1:]:
+            self._averaging = DualAveraging(*self.record["averaging"])
+            return step
+        if "averaging" in self.record and self.number - 1 == self.edges[-1] and len(self.edges) > 3:
+            # By now a window changes the mass little, and one trial step says less than the last.
+            step = math.exp(DualAveraging(*self.record["averaging"]).averaged)
+        else:
+            step = adaptation.search_step(acceptance_at, step, self.settings["target_acceptance"])
+        self._averaging = DualAveraging.starting_at(step, self.number - 1 in self.edges[-1:])
+        return step
+
+    def adapt(self, step: float, acceptance: float, position: Tensor) -> float:
+        """Learn from the transition, and return the next step."""
+        if not self.active:
+            return step
+        if self.edges and self.edges[0] < self.number <= self.edges[-1]:
+            self._learn_mass(position.to(self.dtype))
+        averaging = self._averaging.after(acceptance, self.settings["target_acceptance"])
+        self.record["averaging"] = list(averaging)
+        is_last = self.number == self.settings["warmup"]
+        return math.exp(averaging.averaged if is_last else averaging.log_step)
+
+    def _learn_mass(self, position: Tensor) -> None:
+        count = self.number - max(edge for edge in self.edges if edge < self.number)
+        mean, spread = self._read("mean", position), self._read("spread", 0 * self.inverse_mass)
+        mean, spread = adaptation.accumulate(count, mean, spread, position)
+        if self.number not in self.edges:
+            self._write(mean=mean, spread=spread)
+            return
+        spread = spread / self.target.temperature  # Momenta have variance T·m.
+        self._write(
+            inverse_mass=adaptation.estimated_inverse_mass(count, spread, self.inverse_mass)
+        )
+        for state in self.states:
+            state.pop("mean", None)
+            state.pop("spread", None)
+
+    def _read(self, name: str, default: Tensor) -> Tensor:
+        """A vector or matrix from its rows in each parameter's state."""
+        if not any(name in state for state in self.states):
+            return default
+        parts = default.split([param.numel() for param in self.target.params])
+        kept = [state.get(name, part) for state, part in zip(self.states, parts, strict=True)]
+        if any(one.numel() != part.numel() for one, part in zip(kept, parts, strict=True)):
+            raise ValueError(
+                "The mass was estimated for other parameters, or as another kind. Build a new "
+                "sampler after changing either."
+            )
+        return torch.cat([one.to(p).reshape(p.shape) for one, p in zip(kept, parts, strict=True)])
+
+    def _write(self, **values: Tensor) -> None:
+        params = self.target.params
+        for name, value in values.items():
+            parts = value.split([param.numel() for param in params])
+            for state, param, part in zip(self.states, params, parts, strict=True):
+                state[name] = part.reshape(param.shape + value.shape[1:]).clone()
