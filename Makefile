@@ -25,6 +25,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/store_memory.py
 	$(BIN)/python benchmarks/laplace_speed.py
 	$(BIN)/python benchmarks/laplace_memory.py
+	$(BIN)/python benchmarks/hmc_speed.py
 
 # Needs an NVIDIA GPU: the tests that otherwise skip, and the timings beside JAX.
 JAX ?= jax[cuda13]

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 
 import torch_bayes as tb
 
-from . import cubic, laplace, mnist, robot_arm
+from . import cubic, exploration, laplace, mnist, robot_arm, toy_classification
 from .errors import UsageError
 
-RECIPES = {"mnist": mnist, "laplace": laplace, "robot-arm": robot_arm, "cubic": cubic}
+RECIPES = {
+    "mnist": mnist,
+    "laplace": laplace,
+    "robot-arm": robot_arm,
+    "cubic": cubic,
+    "exploration": exploration,
+    "toy-classification": toy_classification,
+}
 _EXTRAS = ("matplotlib", "mlxtend", "sklearn")
 
 

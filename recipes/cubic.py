@@ -1,4 +1,4 @@
-"""Error bars on y = x³ + noise from 20 points: Laplace, SGLD, and a student of SGLD.
+"""Error bars on y = x³ + noise from 20 points: HMC, Laplace, SGLD, and a student of SGLD.
 
 Korattikara, Rathod, Murphy and Welling (2015), "Bayesian dark knowledge".
 """
@@ -13,15 +13,16 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 import torch_bayes as tb
 
 from .flags import add_out_and_seed, number
+from .gold import hmc_samples
 from .output import OutputFolder
-from .plots import BLUE, GREEN, ORANGE, new_figure, png
+from .plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
 
 POINTS, NOISE = 20, 3.0
 X_UNIT, Y_UNIT = 2.0, 25.0  # The networks see x / X_UNIT and y / Y_UNIT, which are about 1.
 DATA_EDGE, PLOT_EDGE = 4.0, 6.0
 PLOT = "error_bars.png"
 _CHAINS = 20
-_TITLES = {"laplace": "Laplace", "sgld": "SGLD", "student": "Student of SGLD"}
+_TITLES = {"hmc": "HMC", "laplace": "Laplace", "sgld": "SGLD", "student": "Student of SGLD"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +68,7 @@ def cubic(points: int) -> tuple[Tensor, Tensor]:
 
 
 def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float]:
-    """The three predictors, and the prior that the evidence chose for all of them."""
+    """The predictors, and the prior that the evidence chose for all of them."""
     likelihood = tb.Gaussian(NOISE / Y_UNIT)
     model = nn.Sequential(nn.Linear(1, 10), nn.ReLU(), nn.Linear(10, 1))
     laplace = tb.train_with_evidence(model, likelihood, train, groups="all", noise=False)
@@ -96,7 +97,13 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
         student_inputs=tb.UniformBox(-PLOT_EDGE / X_UNIT, PLOT_EDGE / X_UNIT),
         student_scheduler=CosineAnnealingLR(optimizer, steps // 4),
     ).fit(train[0].repeat(10, 1), steps=steps // 4)
-    return {"laplace": laplace, "sgld": samples, "student": distiller}, laplace.prior_precision
+    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, steps // 10, 50)
+    return {
+        "hmc": hmc,
+        "laplace": laplace,
+        "sgld": samples,
+        "student": distiller,
+    }, laplace.prior_precision
 
 
 def score(prediction: tb.Prediction, y: Tensor) -> dict[str, float]:
@@ -112,10 +119,10 @@ def score(prediction: tb.Prediction, y: Tensor) -> dict[str, float]:
 def _error_bars(
     grid: Tensor, curves: dict[str, tb.Prediction], train: tuple[Tensor, Tensor]
 ) -> Any:
-    figure, x = new_figure(12, 4.2), X_UNIT * grid.flatten()
+    figure, x = new_figure(14, 4.2), X_UNIT * grid.flatten()
     panels = figure.subplots(1, len(curves), sharey=True)
     for axes, (name, curve), colour in zip(
-        panels, curves.items(), (GREEN, BLUE, ORANGE), strict=True
+        panels, curves.items(), (GREY, GREEN, BLUE, ORANGE), strict=True
     ):
         lower, upper = (Y_UNIT * edge.flatten() for edge in curve.interval(0.95))
         axes.fill_between(x, lower, upper, color=colour, alpha=0.25, label="95% interval")

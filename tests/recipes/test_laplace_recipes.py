@@ -67,6 +67,6 @@ def test_the_default_robot_arm_reaches_mackays_error(tmp_path):
 
 def test_cubic_error_bars_grow_away_from_the_data(tmp_path):
     results = run_recipe("cubic", tmp_path, "--steps", 1000, plots=1)
-    for method in ("laplace", "sgld", "student"):
+    for method in ("hmc", "laplace", "sgld", "student"):
         assert results[method]["std_at_edges"] > 2 * results[method]["std_at_centre"]
         assert results[method]["coverage"] > 0.85
