@@ -268,18 +268,22 @@ def _sample_logits(
     """Every example meets the same antithetic normals, so its result ignores the batching."""
     generator, size = torch.Generator().manual_seed(seed), output[0].numel()
     half = torch.randn(math.ceil(draws / 2), size, generator=generator, device="cpu").to(output)
-    parts, step = [], max(1, SLICE // 8 // (draws * size))
+    # Small results left between large temporaries would fragment the heap, so these come first.
+    plain, count = likelihood.predictive(output.detach()), 2 * len(half)
+    means, entropies, kept = torch.empty_like(plain.log_probs), torch.empty_like(plain.entropy), []
+    step = max(1, SLICE // 8 // (count * size))
     for start in range(0, len(output), step):
         own = output[rows := slice(start, start + step)]
         deviations = spread.deviations(rows, half).reshape(-1, *own.shape)
-        logits = torch.cat([own + deviations, own - deviations])
-        each = likelihood.predictive(logits.flatten(0, 1))
-        log_probs = each.log_probs.unflatten(0, logits.shape[:2])
-        entropy = each.entropy.unflatten(0, logits.shape[:2]).mean(0)
-        weights = output.new_full((len(logits),), 1 / len(logits))
-        kept = (log_probs, weights) if keep and log_probs.ndim > 3 else None
-        parts.append(ClassPrediction(log_probs.logsumexp(0) - math.log(len(logits)), entropy, kept))
-    return join(parts)
+        each = likelihood.predictive(torch.cat([own + deviations, own - deviations]).flatten(0, 1))
+        log_probs = each.log_probs.unflatten(0, (count, -1))
+        means[rows] = log_probs.logsumexp(0) - math.log(count)
+        entropies[rows] = each.entropy.unflatten(0, (count, -1)).mean(0)
+        if keep and log_probs.ndim > 3:  # Several labels an example are dependent in the average.
+            check_fits(count * means.nbytes, f"{count} draws of the outputs", "Use fewer draws.")
+            kept.append(log_probs)
+    joint = (torch.cat(kept, 1), output.new_full((count,), 1 / count)) if kept else None
+    return ClassPrediction(means, entropies, joint)
 
 
 def _probit(
