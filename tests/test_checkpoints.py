@@ -92,3 +92,10 @@ def test_foreign_and_newer_files_are_named(path, monkeypatch):
         tb.save_checkpoint({}, path)
     with pytest.raises(ValueError, match="Upgrade torch_bayes"):
         tb.load_checkpoint(path)
+
+
+def test_a_header_that_could_not_be_read_back_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_bayes.files._LARGEST_HEADER", 1000)
+    with pytest.raises(ValueError, match="reads at most 100"):
+        tb.save_checkpoint({"text": "x" * 1000}, tmp_path / "file")
+    assert list(tmp_path.iterdir()) == []

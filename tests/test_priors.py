@@ -86,3 +86,16 @@ def test_width_scaling_keeps_the_outputs_size(layer):
 def test_bad_priors(chosen, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tb.Prior(mlp(), chosen).param_groups()
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv1d(4, 7, 2), (4, 1)),
+        (nn.ConvTranspose1d(4, 7, 2), (4, 1, 1)),
+        (nn.Embedding(4, 3), (4, 1)),
+    ],
+)
+def test_relevance_is_by_input_on_whichever_axis(layer, shape):
+    groups = tb.Prior.width_scaled(layer).param_groups(relevance="weight")
+    assert groups[0]["prior_precision"].shape == shape

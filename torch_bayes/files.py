@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
 Layout = Mapping[str, tuple[torch.dtype, Sequence[int]]]
 
+_LARGEST_HEADER = 100_000_000
 _METADATA_KEY = "torch_bayes"
 _TYPE_NAMES = {
     torch.float64: "F64",
@@ -65,6 +66,11 @@ def write_in_parts(
         header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise ValueError(
+            f"The records would take {len(text) / 1e6:.0f} MB of {path}'s header, and safetensors "
+            "reads at most 100. Keep the draws in a directory, or save fewer of them."
+        )
 
     with _replacing(Path(path)) as file:
         data_start = file.write(len(text).to_bytes(8, "little") + text)

@@ -16,6 +16,9 @@ from .names import Names
 from .randomness import seeded
 from .samples import Samples
 
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag, *_TRANSPOSED)
+
 
 class Prior:
     """p(θ) = Πᵢ pᵢ(θᵢ), with a distribution for each trainable parameter, chosen by its name.
@@ -114,7 +117,10 @@ class Prior:
             precision = distribution.scale.detach().double() ** -2
             if name in by_input and param.ndim > 1:
                 label = f"{name} by input"
-                precision = precision * precision.new_ones(param.shape[1], *[1] * (param.ndim - 2))
+                layer = self.model.get_submodule(names.layer_of(name))
+                axis = 0 if isinstance(layer, _INPUTS_FIRST) else 1
+                ones = precision.new_ones(param.shape[axis], *[1] * (param.ndim - 1 - axis))
+                precision = precision * ones
             value = precision if precision.ndim else precision.item()
             group = groups.setdefault(
                 label, {"name": label, "params": [], "prior_precision": value}
@@ -171,6 +177,6 @@ def _device_for(distribution: Distribution, param: Tensor) -> torch.device:
 def _fan_in(layer: nn.Module, weight: Tensor) -> int:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return 1
-    if isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+    if isinstance(layer, _TRANSPOSED):
         return layer.in_channels // layer.groups * math.prod(layer.kernel_size)
     return weight.shape[1:].numel()

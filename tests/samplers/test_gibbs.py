@@ -53,6 +53,19 @@ def test_each_precision_has_its_conditional():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_weights_that_never_move_do_not_count():
+    precisions = []
+    for unused in ([], [nn.Parameter(torch.zeros(1000))]):
+        model = mlp()
+        sampler = tb.SGLD(
+            [*model.parameters(), *unused], 0.1, num_data=20, prior_precision=1, seed=0
+        )
+        train(model, sampler, 1)
+        tb.Gibbs(sampler).step()
+        precisions.append(sampler.param_groups[0]["prior_precision"])
+    assert precisions[0] == precisions[1]
+
+
 def test_a_checkpoint_of_the_sampler_holds_the_gibbs_steps_too():
     def run(model, sampler, rounds):
         for _ in range(rounds):

@@ -38,7 +38,7 @@ class Sampler(torch.optim.Optimizer):
     buffer_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
-        if defaults["seed"] is None and _has_peers():
+        if defaults["seed"] is None and has_peers():
             raise ValueError(
                 "With several ranks, pass seed= yourself: the same on every rank for one chain, or "
                 "the replicas drift apart, and different ones for independent chains."
@@ -195,7 +195,7 @@ class Sampler(torch.optim.Optimizer):
                 yield param, saved | copies
 
 
-def _has_peers() -> bool:
+def has_peers() -> bool:
     distributed = torch.distributed
     if not distributed.is_available() or not distributed.is_initialized():
         return False

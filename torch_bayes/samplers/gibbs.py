@@ -77,9 +77,14 @@ class Gibbs:
         number = first.get("gibbs_steps", 0) + 1
         rng = np.random.default_rng(keyed_seed(first["seed"], first["chain"], "gibbs", number))
 
-        drawn = []
+        drawn, is_new = [], self.sampler.steps_taken == 0
         for group, prior in chosen:
-            weights = [param for param in group["params"] if param.requires_grad]
+            # One that the sampler skips, for want of a gradient, is no draw from this prior.
+            weights = [
+                param
+                for param in group["params"]
+                if param.requires_grad and (is_new or self.sampler.state.get(param, {}).get("step"))
+            ]
             drawn.append(
                 _draw(weights, torch.as_tensor(groups.weight_decay(group)).shape, prior, rng)
             )

@@ -45,6 +45,8 @@ class Thinning:
                 "The sampler holds none of this model's parameters, so every draw would be the "
                 "same. Build it on model.parameters()."
             )
+        if hasattr(sampler, "warming_up"):
+            _refuse_running_statistics(model)
         self.sampler, self.model = sampler, model
         self.burn_in = as_count("burn_in", burn_in)
         self.every = as_count("every", every, least=1)
@@ -58,6 +60,15 @@ class Thinning:
             raise DivergenceError(divergence_message(step))
         due = step == next_draw(step - 1, self.burn_in, self.every)
         return due and self.sampler.draw_weight > 0
+
+
+def _refuse_running_statistics(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if module.training and getattr(module, "track_running_stats", False):
+            raise ValueError(
+                f"Layer {name!r} would take its running statistics from rejected proposals too, "
+                "and the draws would predict with those. Call model.eval() to fix them."
+            )
 
 
 def next_draw(step: int, burn_in: int, every: int) -> int:

@@ -1,5 +1,6 @@
 """What a step costs, reports and refuses, and how the warm-up ends and resumes."""
 
+import contextlib
 import functools
 import math
 
@@ -113,6 +114,58 @@ def test_a_loss_that_is_not_finite_is_a_counted_rejection(sampler_class, value):
     with pytest.warns(match="accepted nothing in 25 steps.*Lower lr"):
         assert (chain(sampler, theta, closure, 25) == 0.5).all()
     assert (sampler.divergences, sampler.acceptance_rate) == (25, 0)
+
+
+def test_a_closure_that_refuses_nan_parameters_is_a_rejection_too():
+    theta, sampler = start(tb.HMC, warmup=0)
+
+    def closure():
+        loss = -torch.distributions.Normal(0, 1).log_prob(theta).sum()
+        theta.grad = theta.detach() * (1 if theta == 0.5 else math.nan)
+        return loss
+
+    sampler.step(closure)
+    assert sampler.last_transition.diverged
+    assert theta == 0.5
+
+
+@pytest.mark.parametrize("on_purpose", [False, True])
+def test_a_fresh_minibatch_for_each_step_warns(on_purpose):
+    theta, sampler = start(tb.MALA, warmup=0)
+    with (
+        contextlib.nullcontext() if on_purpose else pytest.warns(match="fresh minibatch") as caught
+    ):
+        for mean in torch.randn(10):
+            sampler.step(closure_of(theta, gaussian(1.0, mean)))
+            if on_purpose:
+                sampler.forget_loss()
+    assert sampler.steps_taken == 10
+    assert on_purpose or [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_chain_that_sticks_later_warns():
+    theta, sampler = start(tb.RandomWalk, warmup=0)
+    chain(sampler, theta, closure_of(theta, UNIT), 10)
+    sampler.param_groups[0]["lr"] = 1e9
+    with pytest.warns(match="is stuck"):
+        chain(sampler, theta, closure_of(theta, UNIT), 500)
+
+
+def test_a_walk_in_many_dimensions_keeps_a_unit_mass():
+    for size in (10, 11):
+        theta, sampler = start(tb.RandomWalk, size, warmup=20)
+        chain(sampler, theta, closure_of(theta, gaussian(torch.eye(size))), 0)
+        assert ("inverse_mass" in sampler.state[theta]) == (size == 10)
+
+
+def test_running_statistics_are_not_taken_from_rejected_proposals():
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(2))
+    sampler = tb.HMC(model.parameters(), 0.1, num_data=20, weight_decay=0)
+    with (
+        pytest.raises(ValueError, match=r"Layer '1'.*model.eval"),
+        tb.Samples(model).collect(sampler),
+    ):
+        pass
 
 
 def test_frequent_divergences_and_short_trees_warn():

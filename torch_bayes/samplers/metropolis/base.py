@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from ...checks import as_count, as_real
 from ...kernels import Rule, Update, choose_kernel, stream_key
 from ...randomness import keyed_seed
 from .. import groups
-from ..base import Sampler
+from ..base import Sampler, has_peers
 from ..groups import Group
 from . import health, starting
 from .metric import Metric
@@ -34,9 +35,17 @@ class MetropolisSampler(Sampler):
     uses_gradients: ClassVar[bool] = True
     #: The last step's parameters and its result. No checkpoint needs it.
     _cached: tuple[list[Tensor], Point] | None = None
+    #: The steps in a row that began with another loss than the last one ended with.
+    _changes = 0
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults | {"algorithm": type(self).__name__})
+        if has_peers():
+            warnings.warn(
+                f"{type(self).__name__} does not share its energies between ranks. Run an "
+                "independent chain on all the data in each rank, with no DistributedDataParallel.",
+                stacklevel=3,
+            )
 
     @property
     def warming_up(self) -> bool:
@@ -68,6 +77,7 @@ class MetropolisSampler(Sampler):
         return super().statistics | self.last_transition._asdict()
 
     def forget_loss(self) -> None:
+        """Say that you have changed the loss on purpose, as a Gibbs step for the noise does."""
         self._cached = None
 
     def step(self, closure: Any = None, *, unchanged: bool = False) -> Any:
@@ -104,7 +114,7 @@ class MetropolisSampler(Sampler):
                 param.grad = None if grads is None else grads[index].to(param)
         self._cached = [*target.params], point
         if number > settings["warmup"]:
-            health.warn_if_ill(health.Totals(*self._recorded("totals")), settings)
+            health.warn_if_ill(health.Totals(*self._recorded("totals")), settings, self._adapts())
         return loss
 
     def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
@@ -123,7 +133,14 @@ class MetropolisSampler(Sampler):
     ) -> tuple[list[Member], Target, Point, Any]:
         if unchanged and (found := starting.reused(self._cached, closure, members, settings)):
             return found
-        return starting.evaluated(closure, members, settings, self.uses_gradients, number)
+        found = starting.evaluated(closure, members, settings, self.uses_gradients, number)
+        has_changed = self._cached is not None and starting.has_changed(
+            self._cached[1], *found[1:3]
+        )
+        self._changes = self._changes + 1 if has_changed else 0
+        if self._changes == health.MOST_CHANGES:
+            health.warn_of_changing_loss()
+        return found
 
     def _advance(
         self, members: list[Member], target: Target, point: Point, settings: Group, number: int

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ..groups import Group
 from .transition import Transition
 
+MOST_CHANGES = 5
+_STUCK = 500
 _REPORTS = (25, 100, 1000, 10_000, 100_000)
 
 
@@ -16,6 +18,7 @@ class Totals(NamedTuple):
     diverged: int = 0
     #: The NUTS trajectories that the depth limit cut short.
     saturated: int = 0
+    rejected_in_a_row: int = 0
 
     def including(self, transition: Transition, settings: Group) -> "Totals":
         saturated = transition.tree_depth == settings.get("max_depth")
@@ -25,19 +28,33 @@ class Totals(NamedTuple):
             self.accepted + transition.accepted,
             self.diverged + transition.diverged,
             self.saturated + saturated,
+            0 if transition.accepted else self.rejected_in_a_row + 1,
         )
 
 
-def warn_if_ill(totals: Totals, settings: Group) -> None:
-    if (steps := totals.steps) not in _REPORTS:
+def warn_of_changing_loss() -> None:
+    warnings.warn(
+        "The loss changes from each step to the next. With a fresh minibatch for each, the draws "
+        "are far too wide: use all the data, or tb.SGLD or tb.SGHMC. If you mean to change it, "
+        "call sampler.forget_loss() each time.",
+        stacklevel=5,
+    )
+
+
+def warn_if_ill(totals: Totals, settings: Group, adapts: bool) -> None:
+    if (steps := totals.steps) not in _REPORTS and totals.rejected_in_a_row != _STUCK:
         return
-    if settings["warmup"]:
+    if not adapts:
+        fix = "Make the proposal's moves smaller."
+    elif settings["warmup"]:
         fix = "Raise target_acceptance for a shorter step, or lengthen the warm-up."
     else:
         fix = "Lower lr, or pass warmup=1000 to have it found."
     follows_gradients = "num_leapfrog" in settings or "max_depth" in settings
     if not totals.accepted and totals.acceptance < 0.01 * steps:
         problem = f"The chain has accepted nothing in {steps} steps, so its draws are all the same."
+    elif totals.rejected_in_a_row == _STUCK:
+        problem = f"The chain is stuck: it has accepted nothing in its last {_STUCK} steps."
     elif follows_gradients and totals.diverged > 0.1 * steps:
         problem = (
             f"{totals.diverged} of {steps} trajectories diverged or left the support, so the chain "
@@ -48,4 +65,4 @@ def warn_if_ill(totals: Totals, settings: Group) -> None:
         fix = "The draws are right but mix slowly: raise max_depth, or lengthen the warm-up."
     else:
         return
-    warnings.warn(f"{problem} {fix}", stacklevel=5)
+    warnings.warn(f"{problem} {fix}", stacklevel=4)

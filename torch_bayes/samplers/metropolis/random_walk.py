@@ -23,7 +23,8 @@ class RandomWalk(MetropolisSampler):
 
     Args:
         params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, warmup,
-            target_acceptance, mass: As for ``HMC``. The closure need not call ``backward``.
+            target_acceptance: As for ``HMC``. The closure need not call ``backward``.
+        mass: As for ``HMC``. ``"auto"`` is diagonal for up to ten parameters, and else unit.
         proposal: Replaces the Gaussian step. ``proposal(values, generator)`` takes copies of the
             parameters, and returns new values and log q(θ | θ′) − log q(θ′ | θ). The warm-up then
             adapts nothing.
@@ -59,7 +60,7 @@ class RandomWalk(MetropolisSampler):
         chain: int = 0,
         warmup: int = 1000,
         target_acceptance: float = 0.234,
-        mass: str = "diagonal",
+        mass: str = "auto",
         proposal: Proposal | None = None,
     ) -> None:
         if not (proposal is None or callable(proposal)):

@@ -100,10 +100,22 @@ def check_start(losses: Sequence[float]) -> None:
         )
 
 
-def check_repeats(earlier: float, later: float, target: Target) -> None:
+def has_changed(last: Point, target: Target, point: Point) -> bool:
+    """Whether the loss differs from the last step's, at the same position."""
+    same = last.position.shape == point.position.shape and torch.equal(
+        last.position.to(point.position), point.position
+    )
+    return same and not _agree(last.loss, point.loss, target)
+
+
+def _agree(earlier: float, later: float, target: Target) -> bool:
     # Sums on a GPU, or on several threads, may round differently from one call to the next.
     rounding = 16 * torch.finfo(torch.float32).eps * abs(later)
-    if not abs(earlier - later) <= rounding + 1e-4 * target.temperature / target.num_data:
+    return abs(earlier - later) <= rounding + 1e-4 * target.temperature / target.num_data
+
+
+def check_repeats(earlier: float, later: float, target: Target) -> None:
+    if not _agree(earlier, later, target):
         raise ValueError(
             f"The closure is not deterministic: it gave {earlier:.7g} and then {later:.7g} at the "
             "same parameters, which breaks the acceptance test. Call model.eval() to turn dropout "

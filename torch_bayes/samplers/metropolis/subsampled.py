@@ -63,7 +63,7 @@ class SubsampledMetropolis(MetropolisSampler):
         chain: int = 0,
         warmup: int = 1000,
         target_acceptance: float = 0.234,
-        mass: str = "diagonal",
+        mass: str = "auto",
         rule: str = "t-test",
         tolerance: float = 0.01,
         batch_size: int = 500,

@@ -39,9 +39,10 @@ class Target:
         self.precisions = self.spread(precisions)
         self.evaluations = 0
         self._sizes = [param.numel() for param in params]
-        # Copying through views that are made once is quicker than splitting each position.
-        self._staged = self.join(params)
-        self._slots = list(zip((p.detach() for p in params), self.split(self._staged), strict=True))
+        # Where the parameters are plain, one call fills them all.
+        own = (self.dtype, self.device, True)
+        is_plain = all((p.dtype, p.device, p.is_contiguous()) == own for p in params)
+        self._flat = [param.detach().view(-1) for param in params] if is_plain else None
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([t.detach().to(self.device, self.dtype).reshape(-1) for t in tensors])
@@ -56,17 +57,23 @@ class Target:
         return [part.view(param.shape) for part, param in parts]
 
     def move_to(self, position: Tensor) -> None:
-        self._staged.copy_(position)
-        for param, part in self._slots:
-            param.copy_(part)
+        if self._flat is not None:
+            torch.split_with_sizes_copy(position, self._sizes, out=self._flat)
+            torch.autograd.graph.increment_version(self.params)  # That call does not.
+        else:
+            for param, part in zip(self.params, self.split(position), strict=True):
+                param.detach().copy_(part)
         torch.clear_autocast_cache()  # Or an enclosing autocast block would keep the old weights.
 
     def evaluate(self, position: Tensor, with_gradient: bool = True) -> Point:
-        if not math.isfinite(position.sum()):  # Many closures would raise on such parameters.
-            return Point(position, math.inf)
         self.move_to(position)
         self.evaluations += 1
-        loss = as_loss(call(self.closure, self.params))
+        try:
+            loss = as_loss(call(self.closure, self.params))
+        except Exception:
+            if position.isfinite().all():
+                raise
+            loss = math.inf  # Many closures refuse parameters that are NaN.
         if not math.isfinite(loss):
             return Point(position, math.inf)
         return Point(position, loss, self.gradient() if with_gradient else None)
@@ -74,9 +81,10 @@ class Target:
     def gradient(self) -> Tensor:
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.params]
         try:
-            return torch.cat([grad.reshape(-1) for grad in grads]).detach()
+            joined = torch.cat([grad if grad.ndim == 1 else grad.flatten() for grad in grads])
         except RuntimeError:  # Some are sparse, or on another device.
             return self.join([grad.to_dense() for grad in grads])
+        return joined.detach() if joined.requires_grad else joined
 
     def slope(self, point: Point) -> Tensor:
         """∇U."""
@@ -96,6 +104,8 @@ class Target:
 def call(closure: Callable[[], Any], params: Sequence[Tensor]) -> Any:
     for param in params:  # A closure that forgot to zero them would bend every trajectory.
         param.grad = None
+    if torch.is_grad_enabled():
+        return closure()
     with torch.enable_grad():
         return closure()
 

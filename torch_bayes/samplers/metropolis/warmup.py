@@ -15,10 +15,13 @@ from .target import Target
 MOST_DENSE = 2000
 """The most parameters for a dense mass, which is factorised at each step."""
 
+# In more dimensions a random walk moves too little in a window to tell the scales.
+_MOST_AUTO = 10
+
 
 def checked_mass(mass: object) -> str:
-    if mass not in ("diagonal", "dense", "unit"):
-        raise ValueError(f'mass must be "diagonal", "dense" or "unit", but is {mass!r}.')
+    if mass not in ("diagonal", "dense", "unit", "auto"):
+        raise ValueError(f'mass must be "diagonal", "dense", "unit" or "auto", but is {mass!r}.')
     return str(mass)
 
 
@@ -37,10 +40,9 @@ class Warmup:
         self.target, self.record, self.settings, self.number = target, record, settings, number
         self.states = [states[param] for param in target.params]
         self.active = adapts and number <= settings["warmup"]
-        self.edges = (
-            () if settings["mass"] == "unit" else adaptation.window_edges(settings["warmup"])
-        )
         self.dense, size = settings["mass"] == "dense", len(target.precisions)
+        is_unit = settings["mass"] == "unit" or (settings["mass"] == "auto" and size > _MOST_AUTO)
+        self.edges = () if is_unit else adaptation.window_edges(settings["warmup"])
         if self.dense and size > MOST_DENSE:
             raise ValueError(
                 f'mass="dense" takes at most {MOST_DENSE:,} parameters, but there are {size:,}. '
