@@ -179,6 +179,7 @@ def test_the_paper_preset_holds_the_papers_settings_and_scales_down():
 
 
 @needs_mnist
+@pytest.mark.slow
 def test_three_thousand_steps_on_mnist(tmp_path):
     results = run(tmp_path, "--data", REAL_DATA, "--steps", 3000)
     assert (results["num_train"], results["num_test"]) == (60_000, 10_000)

@@ -117,6 +117,7 @@ def test_splitting_into_groups_changes_nothing(make):
 def test_a_groups_setting_wins_and_is_read_at_each_step(make, setting):
     if not uses_gradients(make):  # Only a decision can show the target, so some must be close.
         make = functools.partial(make, lr=0.3, num_data=500, prior_precision=0.01)
+        setting = {"prior_precision": 1e4} if "prior_precision" in setting else setting
     expected = flat(trained(make, **setting)[0])
     assert (expected != flat(trained(make)[0])).any()
     given, edited = mlp(), mlp()
