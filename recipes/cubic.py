@@ -97,7 +97,7 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
         student_inputs=tb.UniformBox(-PLOT_EDGE / X_UNIT, PLOT_EDGE / X_UNIT),
         student_scheduler=CosineAnnealingLR(optimizer, steps // 4),
     ).fit(train[0].repeat(10, 1), steps=steps // 4)
-    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, steps // 10, 50)
+    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, steps // 10, 50, 0.98)
     return {
         "hmc": hmc,
         "laplace": laplace,

@@ -15,6 +15,7 @@ def hmc_samples(
     prior_precision: float,
     draws: int,
     num_leapfrog: int,
+    target_acceptance: float = 0.9,  # A ReLU network's kinks need short steps.
 ) -> tb.Samples:
     """HMC on a copy of the model, after a warm-up."""
     model, (x, y), warmup = copy.deepcopy(model), data, max(100, draws // 4)
@@ -25,7 +26,7 @@ def hmc_samples(
         prior_precision=prior_precision,
         num_leapfrog=num_leapfrog,
         warmup=warmup,
-        target_acceptance=0.9,  # A ReLU network's kinks need short steps.
+        target_acceptance=target_acceptance,
     )
 
     def closure() -> Tensor:
