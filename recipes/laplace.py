@@ -21,11 +21,11 @@ from . import mnist_data
 from .errors import UsageError
 from .flags import add_out_and_seed, checked_device, number
 from .mnist_data import Digits
+from .mnist_methods import LIKELIHOOD, fresh_network
 from .mnist_report import score
 from .output import OutputFolder, user_path
 from .plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
 
-LIKELIHOOD = tb.Categorical()
 METHODS = {
     "kron": ("kron", "all"),
     "diag": ("diag", "all"),
@@ -119,8 +119,7 @@ def load_data(flags: dict[str, Any]) -> tuple[Digits, Digits, Tensor | None]:
 
 def trained_network(train: Digits, epochs: int) -> nn.Module:
     """784-400-400-10, trained as most people would, and so somewhat too sure of itself."""
-    layers = nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10)
-    model = nn.Sequential(*layers).to(train.images.device)
+    model = fresh_network().to(train.images.device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=_WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for _ in trange(epochs, desc="training", disable=None):

@@ -16,11 +16,15 @@ from .mnist_settings import Settings
 LIKELIHOOD = tb.Categorical()
 
 
+def fresh_network() -> nn.Module:
+    layers = nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10)
+    return nn.Sequential(*layers)
+
+
 def network(settings: Settings) -> nn.Module:
     """Every method starts from the same weights."""
     torch.manual_seed(settings.seed)
-    layers = nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10)
-    return nn.Sequential(*layers).to(settings.device)
+    return fresh_network().to(settings.device)
 
 
 @dataclasses.dataclass

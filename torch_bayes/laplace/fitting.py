@@ -104,15 +104,19 @@ def checked_targets(batch: Batch) -> Tensor:
     return batch.targets
 
 
-def progress_bar(data: Any, title: str, shown: bool | None) -> "tqdm[Any]":
-    """Counts examples. Unless it is asked for, it appears only in a terminal and after a while."""
-    total = None
+def count_examples(data: Any) -> int | None:
+    """None where that would take a reading of the data."""
     if is_one_batch(data):
-        total = next(batches(data)).size()
-    elif isinstance(dataset := getattr(data, "dataset", None), Sized):
-        total = len(dataset)
+        return next(batches(data)).size()
+    return len(dataset) if isinstance(dataset := getattr(data, "dataset", None), Sized) else None
+
+
+def progress_bar(
+    title: str, unit: str, shown: bool | None, total: int | None = None
+) -> "tqdm[Any]":
+    """Unless it is asked for, it appears only in a terminal and after a while."""
     hidden, delay = (None, _SECONDS_BEFORE_PROGRESS) if shown is None else (not shown, 0)
-    return tqdm(total=total, desc=title, unit=" examples", disable=hidden, delay=delay)
+    return tqdm(total=total, desc=title, unit=f" {unit}", disable=hidden, delay=delay)
 
 
 def fit_curvature(

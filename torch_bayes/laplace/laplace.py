@@ -19,7 +19,7 @@ from ..samples import Samples
 from . import evidence, prior, storing, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fingerprint import Fingerprint
-from .fitting import Fit, fit_curvature, noise_of, peek, progress_bar
+from .fitting import Fit, count_examples, fit_curvature, noise_of, peek, progress_bar
 from .linearisation import Plan
 from .network import Network
 from .outputs import KINDS, supported
@@ -148,7 +148,10 @@ class Laplace:
         known, (first, stream) = names.aliases(self.model), peek(data, batch_size)
         network = Network(self.model, self._forward)
         chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
-        with network.differentiating(), progress_bar(data, "curvature", progress) as bar:
+        with (
+            network.differentiating(),
+            progress_bar("curvature", "examples", progress, count_examples(data)) as bar,
+        ):
             plan, calls = make_plan(network, self.model, chosen, last_layer, first)
             self._resolved(self.prior_precision, known, plan, network)
             warn_of_diagonals(self.structure, plan.blocks, network.model)

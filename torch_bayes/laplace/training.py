@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from .. import names
 from ..batches import Forward
@@ -17,7 +16,7 @@ from ..names import Names
 from . import prior
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
-from .fitting import noise_of, peek
+from .fitting import noise_of, peek, progress_bar
 from .laplace import Laplace
 from .network import Network, private_copy
 from .prior import Groups, PriorPrecision
@@ -116,8 +115,7 @@ def train_with_evidence(
     for name in (name for group in made for name in group.names if name in reaches):
         precisions[name] = precisions[name] / reaches[name] ** 2
     hyper = tied(Hyperparameters(precisions, noise_of(likelihood)), made, plan)
-    hidden, delay = (None, 2) if progress is None else (not progress, 0)
-    with tqdm(desc="training", unit=" steps", disable=hidden, delay=delay) as bar:
+    with progress_bar("training", "steps", progress) as bar:
         if structure in ("full", "gram"):
             hyper, converged, taken = train_by_gauss_newton(problem, hyper, steps, seed, bar)
         else:
