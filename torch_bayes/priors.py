@@ -1,8 +1,10 @@
 """Priors over a model's weights, from ``torch.distributions``."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -15,6 +17,7 @@ from .likelihoods import Likelihood
 from .names import Names
 from .randomness import seeded
 from .samples import Samples
+from .targets import is_readable
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag, *_TRANSPOSED)
@@ -88,9 +91,14 @@ class Prior:
         """log p(θ) at the model's present weights; −∞ outside a distribution's support."""
         terms = []
         for name, distribution in self.distributions.items():
-            param = self.model.get_parameter(name)
+            param = operator.attrgetter(name)(self.model)  # It may be a functional stand-in.
             value = param.to(_device_for(distribution, param))
-            if _support(distribution).check(value).all():
+            inside = _support(distribution).check(value).all()
+            if not is_readable(value):  # A batched or traced step cannot branch.
+                with _unvalidated():
+                    total = distribution.log_prob(value).sum()
+                terms.append(total.where(inside, -math.inf).to(param.device))
+            elif inside:
                 terms.append(distribution.log_prob(value).sum().to(param.device))
             else:
                 terms.append(0 * param.sum() - math.inf)
@@ -144,6 +152,21 @@ class Prior:
                     params[name].copy_(distribution.expand(shape).sample())
                 samples.add()
         return samples
+
+
+@contextlib.contextmanager
+def _unvalidated() -> Iterator[None]:
+    """Distributions look at their arguments unless torch's one switch for all of them is off."""
+    try:
+        Normal(0.0, -1.0)
+    except Exception:  # In a trace, looking is itself the error.
+        Distribution.set_default_validate_args(False)
+        try:
+            yield
+        finally:
+            Distribution.set_default_validate_args(True)
+    else:
+        yield
 
 
 def _support(distribution: Distribution) -> constraints.Constraint:

@@ -151,3 +151,26 @@ def test_what_gibbs_refuses():
     with pytest.raises(ValueError, match="NaN"):
         gibbs.step(output, output + math.nan)
     assert likelihood.std == sampler.param_groups[0]["prior_precision"] == 1
+
+
+def test_precisions_are_tensors_that_survive_saving_beside_draws_without_them(tmp_path):
+    pytest.importorskip("arviz")
+    model = mlp()
+    groups = tb.Prior.width_scaled(model).param_groups(relevance="0")
+    sampler, samples = (
+        tb.SGLD(groups, 0.01, num_data=20),
+        tb.Samples(model, directory=tmp_path / "d"),
+    )
+    samples.add(chain=1)
+    tb.Gibbs(sampler).step()
+    with samples.collect(sampler):
+        train(model, sampler, 1)
+    samples.save(tmp_path / "all")
+    loaded = tb.Samples.load(tmp_path / "all", model)
+    assert "0.weight by input.precision" not in loaded.to_arviz().posterior
+    reopened = tb.Samples.load(tmp_path / "d", model)
+    for each in (loaded, reopened):
+        each._drop(each._ledger.draws()[-1])
+        assert each._ledger.draws()[0].statistics == "{}"
+        found = each.to_arviz().posterior["0.weight by input.precision"].values[0, 0]
+        assert found.tolist() == sampler.param_groups[0]["prior_precision"].tolist()

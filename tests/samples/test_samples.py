@@ -112,7 +112,7 @@ def test_draws_of_different_shapes_are_not_saved_as_one_stack(tmp_path):
     parts = [tb.Samples(mlp(), tb.Gaussian(std)) for std in (0.5, [0.5, 0.7])]
     for part in parts:
         part.add()
-    with pytest.raises(ValueError, match=r"likelihood\.std has shape \(\) in draw 0 and \(2,\)"):
+    with pytest.raises(ValueError, match=r"likelihood\.std has shape \(2,\) in draw 1 and \(\)"):
         tb.Samples.merge(parts).save(tmp_path / "file")
     assert not any(tmp_path.iterdir())
 

@@ -15,7 +15,7 @@ from ..checks import DivergenceError, divergence_message
 from ..feed import Feed
 from ..randomness import seeded
 from ..samples import Samples
-from ..samples.collecting import STEPS_BETWEEN_CHECKS, identity, next_draw
+from ..samples.collecting import STEPS_BETWEEN_CHECKS, Report, identity, next_draw
 from .chains import Chains
 from .resuming import Checkpoint, digest
 
@@ -76,8 +76,8 @@ class Loop:
     def _draw(self, weight: float) -> None:
         chains = self.chains
         sound = (chain for chain in range(chains.count) if chain not in self.diverged)
-        runs = {chain: identity(chains.sampler, chain)[0] for chain in sound}
-        self.samples.record(chains.stacks, runs, weight, chains.steps_taken, digest(self.digests))
+        runs = {c: Report(identity(chains.sampler, c)[0], weight, {}, {}) for c in sound}
+        self.samples.record(chains.stacks, runs, chains.steps_taken, digest(self.digests))
 
     def _drop_diverged(self) -> None:
         step = self.chains.steps_taken

@@ -67,11 +67,16 @@ class Sampler(torch.optim.Optimizer):
 
     @property
     def statistics(self) -> dict[str, Any]:
-        """Plain values that a draw taken now keeps, such as the precisions that Gibbs samples."""
+        """Plain numbers that a draw taken now keeps, such as its acceptance probability."""
+        return {}
+
+    @property
+    def precisions(self) -> dict[str, Tensor]:
+        """The prior precisions that Gibbs steps sample, by their group's name."""
         return {
             f"{group.get('name', f'group {index}')}.precision": torch.as_tensor(
                 groups.precision(group), dtype=torch.float64
-            ).tolist()
+            )
             for index, group in enumerate(self.param_groups)
             if group.get("gibbs")
         }

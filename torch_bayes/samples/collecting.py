@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..checks import DivergenceError, all_finite, as_count, divergence_message
+from .snapshots import PRIOR, Snapshot
 
 # Off the CPU the kernels do not look for NaN, and a long burn-in should not run on in vain.
 STEPS_BETWEEN_CHECKS = 1000
@@ -26,8 +27,19 @@ class Chain(Protocol):
     def draw_weight(self) -> float: ...
     @property
     def statistics(self) -> dict[str, Any]: ...
+    @property
+    def precisions(self) -> dict[str, Tensor]: ...
     def register_step_pre_hook(self, hook: Any) -> RemovableHandle: ...
     def register_step_post_hook(self, hook: Any) -> RemovableHandle: ...
+
+
+class Report(NamedTuple):
+    """What a draw keeps of its sampler."""
+
+    run: str
+    weight: float
+    statistics: dict[str, Any]
+    precisions: Snapshot
 
 
 class Thinning:
@@ -46,7 +58,7 @@ class Thinning:
                 "same. Build it on model.parameters()."
             )
         if hasattr(sampler, "warming_up"):
-            _refuse_running_statistics(model)
+            refuse_running_statistics(model)
         self.sampler, self.model = sampler, model
         self.burn_in = as_count("burn_in", burn_in)
         self.every = as_count("every", every, least=1)
@@ -62,7 +74,7 @@ class Thinning:
         return due and self.sampler.draw_weight > 0
 
 
-def _refuse_running_statistics(model: nn.Module) -> None:
+def refuse_running_statistics(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if module.training and getattr(module, "track_running_stats", False):
             raise ValueError(
@@ -74,6 +86,10 @@ def _refuse_running_statistics(model: nn.Module) -> None:
 def next_draw(step: int, burn_in: int, every: int) -> int:
     """The first step after ``step`` that is a draw."""
     return burn_in + (max(0, step - burn_in) // every + 1) * every
+
+
+def sampled_precisions(sampler: Chain) -> Snapshot:
+    return {PRIOR + name: precision for name, precision in sampler.precisions.items()}
 
 
 def identity(sampler: Chain, row: int = 0) -> tuple[str, int]:

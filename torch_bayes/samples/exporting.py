@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ..checks import check_fits
 from .ledger import Draw
-from .snapshots import Snapshot, Subject
+from .snapshots import PRIOR, Snapshot, Subject
 from .stores import Reader
 
 _ARVIZ_NAMES = {"acceptance": "acceptance_rate", "diverged": "diverging", "evaluations": "n_steps"}
@@ -25,6 +26,8 @@ def even_chains(draws: Sequence[Draw], trim: bool) -> list[list[Draw]]:
 
 def stacked(chains: Sequence[Sequence[Draw]], read: Reader) -> Snapshot:
     first, shape = read(chains[0][0]), (len(chains), len(chains[0]))
+    shared = set.intersection(*(set(draw.precisions) for draws in chains for draw in draws))
+    first = {name: t for name, t in first.items() if name in shared or not name.startswith(PRIOR)}
     size = shape[0] * shape[1] * sum(tensor.nbytes for tensor in first.values())
     check_fits(size, "The stacked draws", "Read them one at a time, as samples[i].")
     stacks = {name: t.new_empty(*shape, *t.shape, device="cpu") for name, t in first.items()}
@@ -44,18 +47,23 @@ def to_arviz(subject: Subject, chains: Sequence[Sequence[Draw]], read: Reader) -
 
     sampled = {name for name, param in subject.named_parameters() if param.requires_grad}
     posterior = {
-        name.removeprefix("model."): (t.float() if t.itemsize < 4 else t).numpy()
+        name.removeprefix(PRIOR).removeprefix("model."): (
+            t.float() if t.itemsize < 4 else t
+        ).numpy()
         for name, t in stacked(chains, read).items()
-        if name in sampled or (name.startswith("likelihood.") and (t != t[0, 0]).any())
+        if name in sampled
+        or name.startswith(PRIOR)
+        or (name.startswith("likelihood.") and (t != t[0, 0]).any())
     }
     records = [[json.loads(draw.statistics) for draw in draws] for draws in chains]
     statistics = {"weight": np.array([[draw.weight for draw in draws] for draws in chains])}
     for name in records[0][0]:
         if all(name in record for own in records for record in own):
             values = np.array([[record[name] for record in own] for own in records])
-            is_sampled = name.endswith("precision")
-            (posterior if is_sampled else statistics)[_ARVIZ_NAMES.get(name, name)] = values
-    # Each major version silently misreads, or refuses, the other's form.
-    if int(arviz.__version__.partition(".")[0]) >= 1:
-        return arviz.from_dict({"posterior": posterior, "sample_stats": statistics})
-    return arviz.from_dict(posterior=posterior, sample_stats=statistics)
+            statistics[_ARVIZ_NAMES.get(name, name)] = values
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(More chains|chain dimension)")  # They are in order.
+        # Each major version silently misreads, or refuses, the other's form.
+        if int(arviz.__version__.partition(".")[0]) >= 1:
+            return arviz.from_dict({"posterior": posterior, "sample_stats": statistics})
+        return arviz.from_dict(posterior=posterior, sample_stats=statistics)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Draw(NamedTuple):
@@ -20,6 +20,12 @@ class Draw(NamedTuple):
     origin: int = 0
     #: What the sampler reported, in JSON, which keeps the record hashable.
     statistics: str = "{}"
+    #: The names of the sampled precisions among its tensors.
+    precisions: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Draw":
+        return cls(**record)._replace(precisions=tuple(record["precisions"]))
 
     @property
     def end(self) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import operator
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,9 +20,9 @@ from ..predicting import concatenate, join, over_batches
 from ..prediction import Prediction
 from . import exporting, stores
 from .averaging import Average, finite_average
-from .collecting import Chain, Thinning, identity, watching
+from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching
 from .ledger import Draw, Ledger
-from .snapshots import Snapshot, Subject, stored_likelihood
+from .snapshots import PRIOR, Snapshot, Subject, stored_likelihood
 
 
 class Samples:
@@ -116,7 +117,7 @@ class Samples:
     def add(self, *, weight: float = 1.0, chain: int = 0) -> None:
         """Store the model's parameters and buffers as they are now."""
         weight, chain = as_real("weight", weight, positive=True), as_count("chain", chain)
-        self._take(self._ledger.next_draw(chain, weight))
+        self._take(self._ledger.next_draw(chain, weight), {})
         last = self._ledger.last_collected(chain)
         if weight == 1 and last is not None and last.weight != 1:
             warnings.warn(
@@ -145,7 +146,8 @@ class Samples:
 
         def take(step: int) -> None:
             draw = self._ledger.next_draw(chain, sampler.draw_weight, step, *identity(sampler))
-            self._take(draw._replace(statistics=json.dumps(sampler.statistics)))
+            draw = draw._replace(statistics=json.dumps(sampler.statistics))
+            self._take(draw, sampled_precisions(sampler))
 
         self._collecting.add(chain)
         try:
@@ -154,17 +156,15 @@ class Samples:
         finally:
             self._collecting.remove(chain)
 
-    def record(
-        self, stacks: Snapshot, runs: dict[int, str], weight: float, step: int, origin: int
-    ) -> None:
-        """For ``tb.sample``: store a draw of each chain in ``runs``, from its row of the stacks."""
+    def record(self, stacks: Snapshot, reports: dict[int, Report], step: int, origin: int) -> None:
+        """For ``tb.sample``: a draw of each chain that reports, from its row of ``stacks``."""
         live, description = self._subject.tensors(), self._subject.description()
         on_host = {name: stacks.get(name, tensor).detach().cpu() for name, tensor in live.items()}
-        for chain, run in runs.items():
+        for chain, (run, weight, statistics, precisions) in reports.items():
             snapshot = {name: t[chain] if name in stacks else t for name, t in on_host.items()}
             draw = self._ledger.next_draw(chain, weight, step, run, origin)
-            self._store.write(draw, snapshot, description)
-            self._ledger.append(draw)
+            draw = draw._replace(statistics=json.dumps(statistics))
+            self._write(draw, snapshot | precisions, description)
 
     def discard_after(self, step: int, *, chain: int = 0) -> None:
         """Delete a chain's draws from after a sampler step, such as those of a diverging end."""
@@ -360,7 +360,7 @@ class Samples:
         """A draw, with the present likelihood's tensors if it was stored without any."""
         return self._subject.tensors() | self._store.read(draw)
 
-    def _take(self, draw: Draw) -> None:
+    def _take(self, draw: Draw, precisions: Snapshot) -> None:
         if not self._subject.is_finite():
             raise DivergenceError(divergence_message(draw.step))
         if (
@@ -368,7 +368,7 @@ class Samples:
             and len({*self._ledger.chains, draw.chain}) > self.max_samples
         ):
             raise ValueError(f"max_samples={self.max_samples} leaves no room for another chain.")
-        self._put(draw, self._subject.tensors())
+        self._put(draw, self._subject.tensors() | precisions)
         while self.max_samples is not None and len(self) > self.max_samples:
             self._drop(self._ledger.most_redundant())
 
@@ -380,7 +380,11 @@ class Samples:
                 stacklevel=3,
             )
         self._store.reserve(len(self) + 1, snapshot)
-        self._store.write(draw, snapshot, self._subject.description())
+        self._write(draw, snapshot, self._subject.description())
+
+    def _write(self, draw: Draw, snapshot: Snapshot, description: stores.Description) -> None:
+        names = tuple(sys.intern(name) for name in snapshot if name.startswith(PRIOR))
+        self._store.write(draw := draw._replace(precisions=names), snapshot, description)
         self._ledger.append(draw)
 
     def _drop(self, draw: Draw) -> None:

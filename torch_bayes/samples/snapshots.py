@@ -13,6 +13,9 @@ from ..likelihoods import Likelihood
 Snapshot = dict[str, Tensor]
 """One draw's tensors, named "model.…" and "likelihood.…", with tied ones only once."""
 
+PRIOR = "prior."
+"""Begins the names of a snapshot's sampled precisions."""
+
 Result = TypeVar("Result")
 
 

@@ -1,6 +1,7 @@
 """Where draws are kept: in memory, in a directory with a file for each, or in one saved file."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ import torch
 from .. import files
 from ..checks import check_fits
 from .ledger import Draw
-from .snapshots import Snapshot
+from .snapshots import PRIOR, Snapshot
 
 Description = dict[str, Any]
 Reader = Callable[[Draw], Snapshot]
@@ -62,7 +63,7 @@ class DirectoryStore:
         for path in sorted(self.directory.glob("chain*-draw*.safetensors")):
             try:
                 with files.reading(path, "draw") as (_, metadata):
-                    draw = Draw(**metadata["draw"])
+                    draw = Draw.from_json(metadata["draw"])
             except ValueError as error:
                 raise ValueError(f"{error} Or move it away, to open the other draws.") from None
             if path != self._path(draw):
@@ -94,16 +95,20 @@ class DirectoryStore:
 
 def save(path: files.PathLike, draws: list[Draw], read: Reader, description: Description) -> None:
     """Write draws to one file, stacked on a first axis, holding only one in memory at a time."""
-    layout = {name: (t.dtype, (len(draws), *t.shape)) for name, t in read(draws[0]).items()}
+    examples = read(draws[0])
+    for draw in {draw.precisions: draw for draw in draws}.values():
+        snapshot = read(draw)
+        examples |= {name: snapshot[name] * math.nan for name in draw.precisions}
+    layout = {name: (t.dtype, (len(draws), *t.shape)) for name, t in examples.items()}
 
     def parts() -> Iterator[tuple[str, torch.Tensor]]:
         for index, draw in enumerate(draws):
-            snapshot = read(draw)
+            snapshot = examples | read(draw)  # NaN stands in for a precision that it lacks.
             for name, (_, shape) in layout.items():
                 if snapshot[name].shape != shape[1:]:
                     raise ValueError(
-                        f"{name} has shape {shape[1:]} in draw 0 and {tuple(snapshot[name].shape)} "
-                        f"in draw {index}, so one file cannot hold both. Use directory= instead."
+                        f"{name} has shape {tuple(snapshot[name].shape)} in draw {index} and "
+                        f"{shape[1:]} in another, so one file cannot hold both. Use directory=."
                     )
                 yield name, snapshot[name]
 
@@ -114,11 +119,12 @@ def save(path: files.PathLike, draws: list[Draw], read: Reader, description: Des
 @contextlib.contextmanager
 def open_saved(path: files.PathLike) -> Iterator[tuple[list[Draw], Reader, Description]]:
     with files.reading(path, "samples") as (file, metadata):
-        rows = {Draw(**record): row for row, record in enumerate(metadata["draws"])}
+        rows = {Draw.from_json(record): row for row, record in enumerate(metadata["draws"])}
         names = file.keys()
         stacks = {name: file.get_tensor(name) for name in names}
 
         def read(draw: Draw) -> Snapshot:
-            return {name: stack[rows[draw]] for name, stack in stacks.items()}
+            own = [name for name in stacks if not name.startswith(PRIOR)]
+            return {name: stacks[name][rows[draw]] for name in (*own, *draw.precisions)}
 
         yield list(rows), read, metadata

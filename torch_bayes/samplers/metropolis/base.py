@@ -74,7 +74,7 @@ class MetropolisSampler(Sampler):
 
     @property
     def statistics(self) -> dict[str, Any]:
-        return super().statistics | self.last_transition._asdict()
+        return self.last_transition._asdict()
 
     def forget_loss(self) -> None:
         """Say that you have changed the loss on purpose, as a Gibbs step for the noise does."""
