@@ -148,7 +148,7 @@ def test_what_gibbs_refuses():
     gibbs = tb.Gibbs(sampler := sgld(model), likelihood := tb.Gaussian(1))
     with pytest.raises(ValueError, match="all num_data=20 examples, but got 5"):
         gibbs.step(output[:5], output[:5])
-    with pytest.raises(ValueError, match="NaN"):
+    with pytest.raises(tb.DivergenceError, match="NaN"):
         gibbs.step(output, output + math.nan)
     assert likelihood.std == sampler.param_groups[0]["prior_precision"] == 1
 

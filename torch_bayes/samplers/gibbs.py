@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import as_real
+from ..checks import DivergenceError, as_real
 from ..likelihoods import Gaussian, Likelihood
 from ..randomness import keyed_seed
 from ..targets import as_columns, matched
@@ -73,7 +73,7 @@ class Gibbs:
     def step(self, output: Tensor | None = None, target: Tensor | None = None) -> None:
         """Draw the precisions, and the noise if given the model's ``output`` on all the data."""
         chosen, first = self._groups(), self.sampler.param_groups[0]
-        residuals = None if output is None and target is None else self._residuals(output, target)
+        residuals = None if output is None and target is None else self.residuals(output, target)
         number = first.get("gibbs_steps", 0) + 1
         rng = np.random.default_rng(keyed_seed(first["seed"], first["chain"], "gibbs", number))
 
@@ -109,7 +109,8 @@ class Gibbs:
                 chosen.append((group, self.prior if own is True else _checked(*own)))
         return chosen
 
-    def _residuals(self, output: Tensor | None, target: Tensor | None) -> Tensor:
+    def residuals(self, output: Tensor | None, target: Tensor | None) -> Tensor:
+        """target − output, once they are seen to suit the noise step."""
         if self.likelihood is None or output is None or target is None:
             raise ValueError(
                 "The noise step needs Gibbs(sampler, likelihood), and step(output, target)."
@@ -138,7 +139,7 @@ def _draw(
         wide = torch.promote_types(tensor.dtype, torch.float32)
         rates += tensor.to(wide).square().sum_to_size(size).cpu() / 2
     if not rates.isfinite().all():
-        raise ValueError(
+        raise DivergenceError(
             "The weights or the residuals hold NaN or infinity: the chain has diverged."
         )
     gammas = torch.as_tensor(rng.standard_gamma(shapes.numpy()), dtype=torch.float64, device="cpu")

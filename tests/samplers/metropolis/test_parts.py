@@ -13,6 +13,7 @@ from targets import closure_of
 from torch_bayes.samplers.metropolis import adaptation, subsampled
 from torch_bayes.samplers.metropolis.integrator import leapfrog
 from torch_bayes.samplers.metropolis.metric import Metric
+from torch_bayes.samplers.metropolis.requests import answered
 from torch_bayes.samplers.metropolis.target import Target
 
 MASSES = {"diagonal": [0.5, 2.0], "dense": [[0.5, 0.3], [0.3, 2.0]]}
@@ -68,8 +69,12 @@ def test_search_and_dual_averaging_find_the_step(log_scale, wanted):
     def acceptance(step):
         return math.exp(-((step / 10**log_scale) ** 2))
 
+    def asked(step):
+        yield from ()
+        return acceptance(step)
+
     right = 10**log_scale * math.sqrt(-math.log(wanted))
-    found = adaptation.search_step(acceptance, 1.0, wanted)
+    found = answered(adaptation.search_step(asked, 1.0, wanted))
     assert right / 2 <= found <= 2 * right
     averaging = adaptation.DualAveraging.starting_at(found)
     for _ in range(2000):

@@ -11,18 +11,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .requests import Asking
+
 _FIRST_BUFFER, _LAST_BUFFER, _FIRST_WINDOW = 75, 50, 25
 _OFFSET, _FORGETTING = 10, 0.75
 _MOST_DOUBLINGS = 60
 _LOG_RANGE = 40.0  # On a flat target the step would grow until it overflowed.
 
 
-def search_step(acceptance_at: Callable[[float], float], step: float, wanted: float) -> float:
+def search_step(
+    acceptance_at: Callable[[float], Asking[float]], step: float, wanted: float
+) -> Asking[float]:
     """Double or halve ``step`` until the acceptance of a single step crosses ``wanted``."""
-    growing = acceptance_at(step) > wanted
+    growing = (yield from acceptance_at(step)) > wanted
     for _ in range(_MOST_DOUBLINGS):
         step *= 2 if growing else 0.5
-        if (acceptance_at(step) > wanted) != growing:
+        if ((yield from acceptance_at(step)) > wanted) != growing:
             break
     return step
 

@@ -1,5 +1,6 @@
 """The step that the Metropolis family shares: gather a vector, move it, and put it back."""
 
+import copy
 import math
 import random
 import warnings
@@ -16,11 +17,11 @@ from .. import groups
 from ..base import Sampler, has_peers
 from ..groups import Group
 from . import health, starting
-from .metric import Metric
+from .requests import Asking, answered
 from .starting import Member
 from .target import Point, Target
 from .transition import Start, Transition
-from .warmup import Warmup, checked_mass
+from .warmup import KnownMetric, Warmup, checked_mass
 
 _PER_GROUP = {"lr", "weight_decay", "prior_precision", "seed", "chain", "origin", "differentiable"}
 
@@ -37,6 +38,9 @@ class MetropolisSampler(Sampler):
     _cached: tuple[list[Tensor], Point] | None = None
     #: The steps in a row that began with another loss than the last one ended with.
     _changes = 0
+    _metric: KnownMetric | None = None
+    #: The groups' shared settings when they were last checked, and the result.
+    _settings: tuple[list[list[Any]], Group] | None = None
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults | {"algorithm": type(self).__name__})
@@ -106,27 +110,42 @@ class MetropolisSampler(Sampler):
         if number == 1:
             self._record_origin()
         try:
-            point = self._advance(members, target, point, settings, number)
+            point = answered(self._advance(members, target, point, settings, number))
         finally:
             target.move_to(point.position)
             grads = None if point.grad is None else target.split(point.grad.clone())
             for index, param in enumerate(target.params):
                 param.grad = None if grads is None else grads[index].to(param)
         self._cached = [*target.params], point
-        if number > settings["warmup"]:
-            health.warn_if_ill(health.Totals(*self._recorded("totals")), settings, self._adapts())
+        self._warn_if_ill(settings, number)
         return loss
 
-    def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
-        """The next point. The sampler's state may change only after the closure's last call."""
+    def move(self, point: Point, closure: Any) -> Asking[Point]:
+        """The transition alone, for loops that answer its requests for many chains at once.
+
+        It runs no hook, and leaves it to the caller to move the parameters to the result.
+        """
+        settings, members = self._shared_settings(), starting.members_of(self.param_groups)
+        target, number = starting.target_of(closure, members, settings), self.steps_taken + 1
+        point = yield from self._advance(members, target, point, settings, number)
+        self._warn_if_ill(settings, number)
+        return point
+
+    def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
+        """The next point. The sampler's state may change only after its last request."""
         raise NotImplementedError
 
-    def _trial_acceptance(self, start: Start, settings: Group) -> float:
+    def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
         """Of a single step, for the warm-up's search."""
         raise NotImplementedError
 
     def _adapts(self) -> bool:
         return True
+
+    def _warn_if_ill(self, settings: Group, number: int) -> None:
+        if number > settings["warmup"]:
+            totals, chain = health.Totals(*self._recorded("totals")), self.param_groups[0]["chain"]
+            health.warn_if_ill(totals, settings, self._adapts(), chain)
 
     def _begin(
         self, closure: Any, members: list[Member], settings: Group, number: int, unchanged: bool
@@ -144,18 +163,19 @@ class MetropolisSampler(Sampler):
 
     def _advance(
         self, members: list[Member], target: Target, point: Point, settings: Group, number: int
-    ) -> Point:
+    ) -> Asking[Point]:
         first, longest = self.param_groups[0], max(member.lr for member in members)
         warmup = Warmup(target, self.state, first, settings, number, self._adapts())
-        metric = Metric.of(warmup.inverse_mass, target.spread([m.lr / longest for m in members]))
+        self._metric = warmup.metric([member.lr / longest for member in members], self._metric)
         uniforms = random.Random(keyed_seed(first["seed"], first["chain"], "transition", number))
-        start = Start(target, metric, point, longest, _noise(members, target, number), uniforms)
+        noise = _noise(members, target, number)
+        start = Start(target, self._metric.metric, point, longest, noise, uniforms)
 
-        step = warmup.step_size(
+        step = yield from warmup.step_size(
             longest, lambda step: self._trial_acceptance(start._replace(step_size=step), settings)
         )
         before = target.evaluations
-        point, transition = self._transition(start._replace(step_size=step), settings)
+        point, transition = yield from self._transition(start._replace(step_size=step), settings)
         transition = transition._replace(evaluations=target.evaluations - before)
 
         if (step := warmup.adapt(step, transition.acceptance, point.position)) != longest:
@@ -183,14 +203,18 @@ class MetropolisSampler(Sampler):
 
     def _shared_settings(self) -> Group:
         """The settings as they are now. One test decides for all groups, so they must agree."""
-        first, *others = (g | self._checked_settings(g | {"lr": 0.0}) for g in self.param_groups)
-        for name in sorted(self.defaults.keys() - _PER_GROUP):
-            if any(other[name] != first[name] for other in others):
-                raise ValueError(
-                    f"The groups differ in {name}, but {type(self).__name__} moves them as one. "
-                    "Only lr and the prior may differ."
-                )
-        return first
+        names = sorted(self.defaults.keys() - _PER_GROUP)
+        given = [[group[name] for name in names] for group in self.param_groups]
+        if self._settings is None or self._settings[0] != given:
+            first, *others = (g | self._checked_settings(g | {"lr": 0}) for g in self.param_groups)
+            for name in names:
+                if any(other[name] != first[name] for other in others):
+                    raise ValueError(
+                        f"The groups differ in {name}, but {type(self).__name__} moves them as "
+                        "one. Only lr and the prior may differ."
+                    )
+            self._settings = copy.deepcopy(given), {name: first[name] for name in names}
+        return self._settings[1]
 
     def _has_own_buffers(self, names: set[str]) -> bool:
         return names <= {"inverse_mass", "mean", "spread", "momentum"}
@@ -203,10 +227,10 @@ class MetropolisSampler(Sampler):
 
 def _noise(members: list[Member], target: Target, number: int) -> Tensor:
     """N(0, T·I), from the same keyed streams as every other sampler's noise."""
-    noise, zeros = torch.zeros_like(target.precisions), torch.zeros_like(target.precisions)
-    rule, sizes = Rule(kick=0.0, noise=1.0), [member.param.numel() for member in members]
+    noise, rule = torch.zeros_like(target.precisions), Rule(0.0, math.sqrt(target.temperature))
     keys = (stream_key(m.group["seed"], m.group["chain"], m.place) for m in members)
-    parts = zip(noise.split(sizes), zeros.split(sizes), keys, strict=True)
-    updates = [Update(part, zero, None, 0.0, rule, key) for part, zero, key in parts]
+    parts = zip(noise.split_with_sizes(target.sizes), keys, strict=True)
+    # Each part is its own gradient: zero, and without a kick.
+    updates = [Update(part, part, None, 0.0, rule, key) for part, key in parts]
     choose_kernel(target.device, None)(updates, number)
-    return noise.mul_(math.sqrt(target.temperature))
+    return noise

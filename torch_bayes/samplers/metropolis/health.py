@@ -41,7 +41,7 @@ def warn_of_changing_loss() -> None:
     )
 
 
-def warn_if_ill(totals: Totals, settings: Group, adapts: bool) -> None:
+def warn_if_ill(totals: Totals, settings: Group, adapts: bool, chain: int) -> None:
     if (steps := totals.steps) not in _REPORTS and totals.rejected_in_a_row != _STUCK:
         return
     if not adapts:
@@ -52,12 +52,12 @@ def warn_if_ill(totals: Totals, settings: Group, adapts: bool) -> None:
         fix = "Lower lr, or pass warmup=1000 to have it found."
     follows_gradients = "num_leapfrog" in settings or "max_depth" in settings
     if not totals.accepted and totals.acceptance < 0.01 * steps:
-        problem = f"The chain has accepted nothing in {steps} steps, so its draws are all the same."
+        problem = f"It has accepted nothing in {steps} steps, so its draws are all the same."
     elif totals.rejected_in_a_row == _STUCK:
-        problem = f"The chain is stuck: it has accepted nothing in its last {_STUCK} steps."
+        problem = f"It is stuck: it has accepted nothing in its last {_STUCK} steps."
     elif follows_gradients and totals.diverged > 0.1 * steps:
         problem = (
-            f"{totals.diverged} of {steps} trajectories diverged or left the support, so the chain "
+            f"{totals.diverged} of {steps} trajectories diverged or left the support, so it "
             "may be missing a region. A bounded parameter is best sampled through a transform."
         )
     elif totals.saturated > steps / 2:
@@ -65,4 +65,4 @@ def warn_if_ill(totals: Totals, settings: Group, adapts: bool) -> None:
         fix = "The draws are right but mix slowly: raise max_depth, or lengthen the warm-up."
     else:
         return
-    warnings.warn(f"{problem} {fix}", stacklevel=4)
+    warnings.warn(f"Chain {chain} needs attention. {problem} {fix}", stacklevel=5)

@@ -9,15 +9,15 @@ from torch.optim.optimizer import ParamsT
 from ...checks import as_count, as_real
 from ..groups import REQUIRED, Group, common_settings
 from .base import MetropolisSampler
-from .integrator import leapfrog
+from .requests import Asking, Trajectory
 from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of, metropolis_test
 
 
 class HamiltonianSampler(MetropolisSampler):
-    def _trial_acceptance(self, start: Start, settings: Group) -> float:
+    def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
         target, metric, point, step, momentum, _ = start
-        energy = target.energy(*leapfrog(target, metric, point, momentum, step))
+        energy = target.energy(*(yield Trajectory(target, metric, point, momentum, step)))
         return acceptance_of(energy - target.energy(point, momentum))
 
 
@@ -90,7 +90,7 @@ class HMC(HamiltonianSampler):
         own["num_leapfrog"] = as_count("num_leapfrog", group["num_leapfrog"], least=1)
         return super()._checked_settings(group) | own
 
-    def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
+    def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
         target, metric, point, step, momentum, uniforms = start
         states, kept = [self.state[param] for param in target.params], settings["persistence"]
         if kept and all("momentum" in state for state in states):
@@ -98,7 +98,8 @@ class HMC(HamiltonianSampler):
             momentum = torch.add(kept * last, momentum, alpha=math.sqrt(1 - kept**2))
         step *= 1 + settings["jitter"] * (2 * uniforms.random() - 1)
 
-        end, final = leapfrog(target, metric, point, momentum, step, settings["num_leapfrog"])
+        steps = settings["num_leapfrog"]
+        end, final = yield Trajectory(target, metric, point, momentum, step, steps)
         energy = target.energy(point, momentum)
         result = metropolis_test(start, energy, target.energy(end, final) - energy, DIVERGENCE)
         if kept:  # A rejection must turn the momentum round, or the chain would drift.

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from .metric import Metric
-from .target import Point, Target
+from .target import Point, Potential
 
 
 def leapfrog(
-    target: Target, metric: Metric, point: Point, momentum: Tensor, step: float, count: int = 1
+    target: Potential, metric: Metric, point: Point, momentum: Tensor, step: float, count: int = 1
 ) -> tuple[Point, Tensor]:
     """``count`` steps, with one gradient each. It stops at a point whose loss is not finite."""
     momentum = metric.kick(momentum, target.slope(point), step / 2)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from ...checks import as_count
 from ..groups import REQUIRED, Group, common_settings
 from .hmc import HamiltonianSampler
-from .integrator import leapfrog
+from .requests import Asking, Trajectory
 from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of
 
@@ -68,8 +68,8 @@ class NUTS(HamiltonianSampler):
         depth = as_count("max_depth", group["max_depth"], least=1)
         return super()._checked_settings(group) | {"max_depth": depth}
 
-    def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
-        return _Trajectory(start).run(settings["max_depth"])
+    def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
+        return _Doubling(start).run(settings["max_depth"])
 
 
 class _Tree(NamedTuple):
@@ -83,12 +83,12 @@ class _Tree(NamedTuple):
     log_weight: float
 
 
-class _Trajectory:
+class _Doubling:
     def __init__(self, start: Start) -> None:
         self.start, self.energy = start, start.target.energy(start.point, start.noise)
         self.steps, self.acceptance, self.largest_error = 0, 0.0, 0.0
 
-    def run(self, max_depth: int) -> tuple[Point, Transition]:
+    def run(self, max_depth: int) -> Asking[tuple[Point, Transition]]:
         _, _, first, step, momentum, uniforms = self.start
         tree, other_tip = _Tree(momentum, momentum, first, momentum, first, 0.0), first
         direction, depth = 1, 0
@@ -96,7 +96,8 @@ class _Trajectory:
             if uniforms.random() < 0.5:
                 turned = tree._replace(near=tree.far, far=tree.near, tip=other_tip)
                 tree, other_tip, direction = turned, tree.tip, -direction
-            if (new := self._grow(tree.tip, tree.far, direction * step, depth)) is None:
+            new = yield from self._grow(tree.tip, tree.far, direction * step, depth)
+            if new is None:
                 break
             depth += 1
             # Favouring the new half moves further, and leaves the target as it is.
@@ -114,11 +115,13 @@ class _Trajectory:
             tree_depth=depth,
         )
 
-    def _grow(self, point: Point, momentum: Tensor, step: float, depth: int) -> _Tree | None:
+    def _grow(
+        self, point: Point, momentum: Tensor, step: float, depth: int
+    ) -> Asking[_Tree | None]:
         """2^depth steps on from a state; None if they diverge or turn back on themselves."""
         if depth == 0:
             target, metric = self.start.target, self.start.metric
-            point, momentum = leapfrog(target, metric, point, momentum, step)
+            point, momentum = yield Trajectory(target, metric, point, momentum, step)
             error = target.energy(point, momentum) - self.energy
             self.steps, self.acceptance = self.steps + 1, self.acceptance + acceptance_of(error)
             self.largest_error = max(self.largest_error, error, key=abs)
@@ -126,9 +129,9 @@ class _Trajectory:
                 self.largest_error = error
                 return None
             return _Tree(momentum, momentum, point, momentum, point, -error)
-        if (first := self._grow(point, momentum, step, depth - 1)) is None:
+        if (first := (yield from self._grow(point, momentum, step, depth - 1))) is None:
             return None
-        if (second := self._grow(first.tip, first.far, step, depth - 1)) is None:
+        if (second := (yield from self._grow(first.tip, first.far, step, depth - 1))) is None:
             return None
         share = math.exp(second.log_weight - _log_sum(first.log_weight, second.log_weight))
         tree, has_turned = _joined(first, second, self.start.uniforms.random() < share)

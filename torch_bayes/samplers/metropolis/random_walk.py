@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..groups import REQUIRED, Group, common_settings
 from .base import MetropolisSampler
+from .requests import Asking, Visit
 from .target import Point
 from .transition import Start, Transition, acceptance_of, metropolis_test
 
@@ -78,15 +79,15 @@ class RandomWalk(MetropolisSampler):
     def _adapts(self) -> bool:
         return self.proposal is None
 
-    def _trial_acceptance(self, start: Start, settings: Group) -> float:
-        return acceptance_of(self._proposed(start)[1])
+    def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
+        return acceptance_of((yield from self._proposed(start))[1])
 
-    def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
-        point, error = self._proposed(start)
+    def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
+        point, error = yield from self._proposed(start)
         result = metropolis_test(start, start.target.energy(start.point), error, math.inf)
         return point if result.accepted else start.point, result
 
-    def _proposed(self, start: Start) -> tuple[Point, float]:
+    def _proposed(self, start: Start) -> Asking[tuple[Point, float]]:
         """The proposal, and minus the log of its acceptance ratio."""
         target, metric, point, step, noise, uniforms = start
         if self.proposal is None:
@@ -96,7 +97,7 @@ class RandomWalk(MetropolisSampler):
             with torch.no_grad():
                 result = self.proposal(target.split(point.position.clone()), generator)
             position, correction = _checked_proposal(result, start)
-        proposed = target.evaluate(position, with_gradient=False)
+        proposed = yield Visit(target, position)
         return proposed, target.energy(proposed) - target.energy(point) - correction
 
 

@@ -13,6 +13,7 @@ from ...checks import as_count, as_real
 from ..groups import REQUIRED, Group, common_settings
 from . import starting
 from .base import MetropolisSampler
+from .requests import Asking
 from .starting import Beginning, Member
 from .target import Point, Target
 from .transition import Start, Transition, acceptance_of
@@ -105,10 +106,12 @@ class SubsampledMetropolis(MetropolisSampler):
             starting.check_repeats(earlier, later, target)
         return members, target, Point(position, math.nan), None
 
-    def _trial_acceptance(self, start: Start, settings: Group) -> float:
+    def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
+        yield from ()  # It chooses its rows as it goes, and so calls the closure itself.
         return acceptance_of(_decide(start, settings).error)
 
-    def _transition(self, start: Start, settings: Group) -> tuple[Point, Transition]:
+    def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
+        yield from ()
         point, accepted, error, share = _decide(start, settings)
         record = self.param_groups[0]
         record["shares_read"] = [sum(record.get("shares_read", ())), share]

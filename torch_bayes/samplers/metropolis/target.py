@@ -1,5 +1,6 @@
 """The posterior as a function of one vector: U(θ) = N·L(θ) + ½·Σ α·θ², from the user's closure."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,22 @@ class Point(NamedTuple):
     grad: Tensor | None = None
 
 
-class Target:
+class Potential:
+    """What the integrator needs of U. ``precisions`` holds α for each element."""
+
+    def __init__(self, precisions: Tensor, num_data: int) -> None:
+        self.precisions, self.num_data = precisions, num_data
+
+    def evaluate(self, position: Tensor) -> Point:
+        raise NotImplementedError
+
+    def slope(self, point: Point) -> Tensor:
+        """∇U."""
+        assert point.grad is not None
+        return (self.precisions * point.position).add_(point.grad, alpha=self.num_data)
+
+
+class Target(Potential):
     """Moves the parameters to a position, and evaluates the closure there.
 
     Args:
@@ -32,33 +48,37 @@ class Target:
         num_data: int,
         temperature: float,
     ) -> None:
-        self.params, self.closure = params, closure
-        self.num_data, self.temperature = num_data, temperature
+        self.params, self.closure, self.temperature = params, closure, temperature
         is_double = any(param.dtype == torch.float64 for param in params)
         self.dtype, self.device = torch.float64 if is_double else torch.float32, params[0].device
-        self.precisions = self.spread(precisions)
-        self.evaluations = 0
-        self._sizes = [param.numel() for param in params]
-        # Where the parameters are plain, one call fills them all.
+        self.sizes, self.evaluations = [param.numel() for param in params], 0
+        super().__init__(self.spread(precisions), num_data)
+
+    @functools.cached_property
+    def _flat(self) -> list[Tensor] | None:
+        """Where the parameters are plain, one call fills them all through these views."""
         own = (self.dtype, self.device, True)
-        is_plain = all((p.dtype, p.device, p.is_contiguous()) == own for p in params)
-        self._flat = [param.detach().view(-1) for param in params] if is_plain else None
+        is_plain = all((p.dtype, p.device, p.is_contiguous()) == own for p in self.params)
+        return [param.detach().view(-1) for param in self.params] if is_plain else None
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat([t.detach().to(self.device, self.dtype).reshape(-1) for t in tensors])
+        own, parts = (self.device, self.dtype), (t.detach().reshape(-1) for t in tensors)
+        return torch.cat([t if (t.device, t.dtype) == own else t.to(*own) for t in parts])
 
     def spread(self, values: Sequence[float | Tensor]) -> Tensor:
         """The vector of values that each broadcast to their parameter."""
+        if len(set(values)) == 1 and isinstance(values[0], float):
+            return torch.full((sum(self.sizes),), values[0], dtype=self.dtype, device=self.device)
         tensors = (torch.as_tensor(value, dtype=self.dtype) for value in values)
         return self.join([t.expand(p.shape) for t, p in zip(tensors, self.params, strict=True)])
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        parts = zip(vector.split(self._sizes), self.params, strict=True)
+        parts = zip(vector.split_with_sizes(self.sizes), self.params, strict=True)
         return [part.view(param.shape) for part, param in parts]
 
     def move_to(self, position: Tensor) -> None:
         if self._flat is not None:
-            torch.split_with_sizes_copy(position, self._sizes, out=self._flat)
+            torch.split_with_sizes_copy(position, self.sizes, out=self._flat)
             torch.autograd.graph.increment_version(self.params)  # That call does not.
         else:
             for param, part in zip(self.params, self.split(position), strict=True):
@@ -85,11 +105,6 @@ class Target:
         except RuntimeError:  # Some are sparse, or on another device.
             return self.join([grad.to_dense() for grad in grads])
         return joined.detach() if joined.requires_grad else joined
-
-    def slope(self, point: Point) -> Tensor:
-        """∇U."""
-        assert point.grad is not None
-        return (self.precisions * point.position).add_(point.grad, alpha=self.num_data)
 
     def prior_energy(self, position: Tensor) -> float:
         return squared_norm(position, self.precisions) / 2
@@ -121,4 +136,6 @@ def as_loss(value: Any) -> float:
 
 def squared_norm(vector: Tensor, weights: Tensor | None = None) -> float:
     wide = (vector.cpu() if vector.is_mps else vector).double()
-    return torch.dot(wide, wide if weights is None else wide * weights.to(wide.device)).item()
+    if weights is None:
+        return torch.dot(wide, wide).item()
+    return torch.dot(wide, wide * (weights.cpu() if weights.is_mps else weights)).item()

@@ -1,8 +1,9 @@
 """One step's share of the warm-up, on state that lives in the sampler."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from torch import Tensor
 from ..groups import Group
 from . import adaptation
 from .adaptation import DualAveraging
+from .metric import Metric
+from .requests import Asking
 from .target import Target
 
 MOST_DENSE = 2000
-"""The most parameters for a dense mass, which is factorised at each step."""
+"""The most parameters for a dense mass, which takes their square in memory and time."""
 
 # In more dimensions a random walk moves too little in a window to tell the scales.
 _MOST_AUTO = 10
@@ -23,6 +26,22 @@ def checked_mass(mass: object) -> str:
     if mass not in ("diagonal", "dense", "unit", "auto"):
         raise ValueError(f'mass must be "diagonal", "dense", "unit" or "auto", but is {mass!r}.')
     return str(mass)
+
+
+def check_dense_fits(size: int) -> None:
+    if size > MOST_DENSE:
+        raise ValueError(
+            f'mass="dense" takes at most {MOST_DENSE:,} parameters, but there are {size:,}. '
+            'Use mass="diagonal".'
+        )
+
+
+class KnownMetric(NamedTuple):
+    metric: Metric
+    #: All that it was made from.
+    key: list[Any]
+    #: Held so that no other tensor can take their ids, which are in the key.
+    masses: list[Tensor | None]
 
 
 class Warmup:
@@ -40,20 +59,30 @@ class Warmup:
         self.target, self.record, self.settings, self.number = target, record, settings, number
         self.states = [states[param] for param in target.params]
         self.active = adapts and number <= settings["warmup"]
-        self.dense, size = settings["mass"] == "dense", len(target.precisions)
+        self.dense, size = settings["mass"] == "dense", sum(target.sizes)
         is_unit = settings["mass"] == "unit" or (settings["mass"] == "auto" and size > _MOST_AUTO)
         self.edges = () if is_unit else adaptation.window_edges(settings["warmup"])
-        if self.dense and size > MOST_DENSE:
-            raise ValueError(
-                f'mass="dense" takes at most {MOST_DENSE:,} parameters, but there are {size:,}. '
-                'Use mass="diagonal".'
-            )
+        if self.dense:
+            check_dense_fits(size)
         # A dense one is in float64, where a badly scaled covariance still factorises.
         self.dtype = torch.float64 if self.dense else target.dtype
-        ones = torch.ones_like(target.precisions, dtype=self.dtype)
-        self.inverse_mass = self._read("inverse_mass", ones.diag() if self.dense else ones)
 
-    def step_size(self, step: float, acceptance_at: Callable[[float], float]) -> float:
+    @functools.cached_property
+    def inverse_mass(self) -> Tensor:
+        ones = torch.ones_like(self.target.precisions, dtype=self.dtype)
+        return self._read("inverse_mass", ones.diag() if self.dense else ones)
+
+    def metric(self, ratios: list[float], last: KnownMetric | None) -> KnownMetric:
+        """``last`` if it still holds, since a dense mass is slow to factorise."""
+        masses, target = [state.get("inverse_mass") for state in self.states], self.target
+        key = [*map(id, masses), ratios, target.sizes, self.dense, target.dtype, target.device]
+        if last is not None and last.key == key:
+            return last
+        return KnownMetric(Metric.of(self.inverse_mass, target.spread(ratios)), key, masses)
+
+    def step_size(
+        self, step: float, acceptance_at: Callable[[float], Asking[float]]
+    ) -> Asking[float]:
         """The step to use. It is searched for at first, and whenever the mass has changed."""
         if not self.active:
             return step
@@ -64,7 +93,8 @@ class Warmup:
             # By now a window changes the mass little, and one trial step says less than the last.
             step = math.exp(DualAveraging(*self.record["averaging"]).averaged)
         else:
-            step = adaptation.search_step(acceptance_at, step, self.settings["target_acceptance"])
+            wanted = self.settings["target_acceptance"]
+            step = yield from adaptation.search_step(acceptance_at, step, wanted)
         self._averaging = DualAveraging.starting_at(step, self.number - 1 in self.edges[-1:])
         return step
 
@@ -98,7 +128,7 @@ class Warmup:
         """A vector or matrix from its rows in each parameter's state."""
         if not any(name in state for state in self.states):
             return default
-        parts = default.split([param.numel() for param in self.target.params])
+        parts = default.split_with_sizes(self.target.sizes)
         kept = [state.get(name, part) for state, part in zip(self.states, parts, strict=True)]
         if any(one.numel() != part.numel() for one, part in zip(kept, parts, strict=True)):
             raise ValueError(
@@ -110,6 +140,6 @@ class Warmup:
     def _write(self, **values: Tensor) -> None:
         params = self.target.params
         for name, value in values.items():
-            parts = value.split([param.numel() for param in params])
+            parts = value.split_with_sizes(self.target.sizes)
             for state, param, part in zip(self.states, params, parts, strict=True):
                 state[name] = part.reshape(param.shape + value.shape[1:]).clone()
