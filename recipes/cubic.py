@@ -27,8 +27,8 @@ _TITLES = {"hmc": "HMC", "laplace": "Laplace", "sgld": "SGLD", "student": "Stude
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_out_and_seed(parser, "cubic")
-    text = f"of each of {_CHAINS} SGLD chains; the student takes a quarter (default: 10000)"
-    parser.add_argument("--steps", type=number(int, 200), default=10_000, help=text)
+    text = f"of each of {_CHAINS} SGLD chains (default: 400000)"
+    parser.add_argument("--steps", type=number(int, 200), default=400_000, help=text)
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -85,9 +85,10 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
         chains=_CHAINS,
         burn_in=steps // 2,
         every=steps // 100,
-        compile=False,
     )
 
+    # SGLD needs far more steps than the others: the data's stiffest direction limits its lr.
+    lessons, draws = min(steps // 4, 2500), min(steps // 10, 2000)
     student = nn.Sequential(nn.Linear(1, 100), nn.ReLU(), nn.Linear(100, 2))
     optimizer = torch.optim.Adam(student.parameters(), 0.01)
     distiller = tb.Distiller.from_posterior(
@@ -95,9 +96,9 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
         student,
         optimizer,
         student_inputs=tb.UniformBox(-PLOT_EDGE / X_UNIT, PLOT_EDGE / X_UNIT),
-        student_scheduler=CosineAnnealingLR(optimizer, steps // 4),
-    ).fit(train[0].repeat(10, 1), steps=steps // 4)
-    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, steps // 10, 50, 0.98)
+        student_scheduler=CosineAnnealingLR(optimizer, lessons),
+    ).fit(train[0].repeat(10, 1), steps=lessons)
+    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, draws, 50, 0.98)
     return {
         "hmc": hmc,
         "laplace": laplace,

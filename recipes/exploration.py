@@ -24,7 +24,7 @@ PLOTS = ("network.png", "banana.png", "integrators.png")
 _TITLES = {"random_walk": "Random walk", "langevin": "Langevin", "hmc": "HMC"}
 _COLOURS = {"random_walk": ORANGE, "langevin": GREEN, "hmc": BLUE}
 _WARMUP = 150
-_BANANA_CALLS, _BANANA_LEAPFROG = 600, 20
+_BANANA_CALLS, _BANANA_LEAPFROG, _BANANA_WIDTH = 3000, 500, 0.002
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +53,8 @@ def run(flags: dict[str, Any]) -> None:
         results[name] = own = explore(name, laplace, data, flags["rounds"], flags["steps"])
         print(f"{title:13}{own['step']:9.2g}{own['acceptance_rate']:10.0%}{own['mean_move']:33.4f}")
     paths, orbits = {name: banana_path(name) for name in _TITLES}, oscillator_orbits()
+    for name, path in paths.items():
+        results[name]["banana_span"] = (path[:, 0].max() - path[:, 0].min()).item()
     results["energy_growth"] = {
         name: orbit[-1].square().sum().item() for name, orbit in orbits.items()
     }
@@ -103,30 +105,34 @@ def explore(
 
 
 def banana(theta: Tensor) -> Tensor:
-    """The negative log density of x ~ N(0, 1) and y ~ N(x², 0.1²)."""
+    """The negative log density of x ~ N(0, 1) and y ~ N(x², 0.002²): a thin, curved ridge."""
     x, y = theta.unbind(-1)
-    return (x**2 + ((y - x**2) / 0.1) ** 2) / 2
+    return (x**2 + ((y - x**2) / _BANANA_WIDTH) ** 2) / 2
 
 
 def banana_path(name: str) -> Tensor:
-    theta = torch.zeros(2, requires_grad=True)
-    sampler, calls = make_sampler(name, [theta], _BANANA_LEAPFROG, num_data=1, weight_decay=0)
+    """Every position at which the loss was called."""
+    theta, path = torch.tensor([0.5, 0.25], requires_grad=True), list[Tensor]()
+    # Short trajectories find the step as well as long ones would.
+    sampler, _ = make_sampler(name, [theta], leapfrog=10, num_data=1, weight_decay=0)
 
     def closure() -> Tensor:
+        path.append(theta.detach().clone())
         (loss := banana(theta)).backward()
         return loss
 
     while sampler.warming_up:
         sampler.step(closure)
-    path = [nn.init.zeros_(theta).detach().clone()]
+    if name == "hmc":
+        sampler.param_groups[0]["num_leapfrog"] = _BANANA_LEAPFROG
+    nn.init.zeros_(theta)
+    path.clear()
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", UserWarning
-        )  # The banana's thin ends do upset a fixed step.
-        for _ in range(_BANANA_CALLS // calls):
-            sampler.step(closure)
-            path.append(theta.detach().clone())
-    return torch.stack(path)
+        warnings.simplefilter("ignore", UserWarning)  # The banana's ends do upset a fixed step.
+        while len(path) < _BANANA_CALLS:
+            sampler.step(closure, unchanged=True)
+    points = torch.stack(path[:_BANANA_CALLS])
+    return points[banana(points) < 1000]  # Without the flight of a trajectory that diverged.
 
 
 def oscillator_orbits(step: float = 0.3, count: int = 20) -> dict[str, Tensor]:
@@ -168,14 +174,13 @@ def _network(results: dict[str, Any], steps: int) -> Any:
 
 def _banana(paths: dict[str, Tensor]) -> Any:
     figure = new_figure(12, 4.2)
-    figure.suptitle(f"{_BANANA_CALLS} calls of the loss each, from the origin", fontsize=10)
-    x, y = torch.meshgrid(
-        torch.linspace(-2.6, 2.6, 300), torch.linspace(-0.6, 6, 300), indexing="xy"
-    )
+    figure.suptitle(f"Where each made its {_BANANA_CALLS:,} calls, from the origin", fontsize=10)
+    x = torch.linspace(-2, 2, 200)
     for axes, (name, path) in zip(figure.subplots(1, 3, sharey=True), paths.items(), strict=True):
-        axes.contour(x, y, banana(torch.stack([x, y], -1)), [0.5, 3], colors=GREY, linewidths=0.6)
-        axes.plot(*path.T, "o-", markersize=2.5, linewidth=0.6, color=_COLOURS[name])
+        axes.plot(x, x**2, color=GREY, linewidth=0.8, label="the ridge, out to two sd")
+        axes.plot(*path.T, ".", markersize=5, color=_COLOURS[name])
         axes.set(title=_TITLES[name])
+    figure.axes[0].legend()
     return figure
 
 

@@ -1,11 +1,13 @@
 """The gold standard that recipes judge cheaper methods by."""
 
-import copy
+import functools
+import math
 
 from torch import Tensor, nn
-from tqdm.auto import trange
 
 import torch_bayes as tb
+
+_CHAINS = 4
 
 
 def hmc_samples(
@@ -17,23 +19,15 @@ def hmc_samples(
     num_leapfrog: int,
     target_acceptance: float = 0.9,  # A ReLU network's kinks need short steps.
 ) -> tb.Samples:
-    """HMC on a copy of the model, after a warm-up."""
-    model, (x, y), warmup = copy.deepcopy(model), data, max(100, draws // 4)
-    sampler = tb.HMC(
-        model.parameters(),
-        0.01,
-        num_data=len(x),
+    """That many draws in all, from four chains that each warm up for themselves."""
+    sampler = functools.partial(
+        tb.HMC,
+        lr=0.01,
+        num_data=len(data[0]),
         prior_precision=prior_precision,
         num_leapfrog=num_leapfrog,
-        warmup=warmup,
+        warmup=(warmup := max(100, draws // _CHAINS // 2)),
         target_acceptance=target_acceptance,
     )
-
-    def closure() -> Tensor:
-        (loss := likelihood.loss(model(x), y)).backward()
-        return loss
-
-    with tb.Samples(model, likelihood).collect(sampler) as samples:
-        for _ in trange(warmup + draws, desc="HMC", disable=None, leave=False):
-            sampler.step(closure, unchanged=True)
-    return samples
+    steps = warmup + math.ceil(draws / _CHAINS)
+    return tb.sample(model, likelihood, data, sampler=sampler, steps=steps, chains=_CHAINS)

@@ -252,7 +252,7 @@ class Clipping(tb.SGLD):
         ({"sampler": lambda p: Clipping(p, 1, num_data=1, weight_decay=0)}, TypeError, "its own"),
         ({"sampler": scheduled}, ValueError, "scheduler=lambda"),
         ({"scheduler": lambda sampler: 0.1}, TypeError, "must return a torch scheduler"),
-        ({"init": "prior"}, ValueError, "init must be"),
+        ({"init": "zero"}, ValueError, "init must be"),
         ({"init": [mlp().state_dict()]}, ValueError, "1 state dicts for 2 chains"),
         ({"init": {"weight": X}}, RuntimeError, "Missing key"),
         (

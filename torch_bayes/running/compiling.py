@@ -2,14 +2,19 @@
 
 import contextlib
 import enum
+import functools
 import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+
+from .rewrites import REWRITES
 
 Function = Callable[..., Sequence[Tensor]]
 """Maps tensors to tensors. It may read other tensors, and change them in place."""
@@ -18,6 +23,11 @@ Function = Callable[..., Sequence[Tensor]]
 # and not timed on the spot, so that a seed always gives the same draws.
 _STEPS_TO_TRACE = 1_000
 _STEPS_TO_COMPILE = 200_000
+# With no graph to replay, Python's share of a small step is large. Multiply-add halves polynomials.
+_CPU_OPTIONS: dict[str, Any] = {
+    "cpp_wrapper": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 
 
 class Level(enum.IntEnum):
@@ -29,11 +39,43 @@ class Level(enum.IntEnum):
 
 
 def level_for(compile: bool | None, steps: int) -> Level:
+    """``steps`` counts the batched evaluations of the loss."""
     if compile not in (None, True, False):
         raise ValueError(f"compile must be None, True or False, but is {compile!r}.")
     if compile is not None:
         return Level.COMPILED if compile else Level.EAGER
     return Level((steps >= _STEPS_TO_TRACE) + (steps >= _STEPS_TO_COMPILE))
+
+
+def over_chains(function: Callable[..., list[Tensor]], count: int) -> Callable[..., list[Tensor]]:
+    """``function`` for arguments whose every tensor has a first axis of ``count`` chains."""
+    if count > 1:
+        return torch.func.vmap(function, randomness="different")
+
+    def only_chain(*arguments: Any) -> list[Tensor]:  # Plain products beat batches of one.
+        own = map_aggregate(arguments, lambda tensor: cast(Tensor, tensor)[0])
+        return [result[None] for result in function(*own)]
+
+    return only_chain
+
+
+def fastest(
+    batched: Function, example: Sequence[Tensor], count: int, level: Level, required: bool
+) -> tuple[Function | None, bool]:
+    """The quickest form of ``batched`` that suits the model, and whether it is a fixed one.
+
+    None means that the chains are best run in turn, with plain autograd.
+    """
+    if count > 1:
+        try:
+            batched(*example)
+        except Exception as error:  # A model can fail to batch in any way.
+            problem = "The model cannot be batched with torch.func.vmap"
+            fall_back(problem, error, "Its chains run in turn", required=required)
+            return None, False
+    if level and (fast := accelerated(batched, example, level, required=required)) is not None:
+        return fast, True
+    return batched if count > 1 else None, False
 
 
 def accelerated(
@@ -51,8 +93,7 @@ def accelerated(
         return None
     if level is Level.COMPILED:
         try:
-            # Each trace has its own code object, so torch's limit on recompiling is never reached.
-            return _tried(torch.compile(traced, fullgraph=True, dynamic=False), example)
+            return _compiled(traced, example)
         except Exception as error:
             fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
     return plain
@@ -101,6 +142,18 @@ def _traced(function: Function, example: Sequence[Tensor]) -> Function:
         if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
             raise RuntimeError("it draws random numbers on the CPU")
     return first.forward
+
+
+def _compiled(traced: Function, example: Sequence[Tensor]) -> Function:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(torch.enable_grad()(lambda *tensors: traced(*tensors)), REWRITES)(*example)
+    # Each trace has its own code object, so torch's limit on recompiling is never reached.
+    compile = functools.partial(torch.compile, graph.forward, fullgraph=True, dynamic=False)
+    if not any(_value(node).is_cuda for node in graph.graph.nodes):
+        with contextlib.suppress(Exception):  # Fewer operations can be called from C++.
+            return _tried(compile(options=_CPU_OPTIONS), example)
+    return _tried(compile(), example)
 
 
 def _tried(function: Function, example: Sequence[Tensor]) -> Function:

@@ -15,7 +15,7 @@ from ..checks import DivergenceError, divergence_message
 from ..feed import Feed
 from ..randomness import seeded
 from ..samples import Samples
-from ..samples.collecting import STEPS_BETWEEN_CHECKS, Report, identity, next_draw
+from ..samples.collecting import STEPS_BETWEEN_CHECKS, next_draw
 from .chains import Chains
 from .resuming import Checkpoint, digest
 
@@ -64,20 +64,16 @@ class Loop:
         """Take one block. Where it ends depends only on where it starts, resumed or not."""
         chains, start = self.chains, self.chains.steps_taken
         draw = next_draw(start, self.burn_in, self.every)
-        end = min(start + chains.minibatches.most_steps, draw, steps)
+        end = min(chains.block_end(), draw, steps)
         with seeded(self.seed, "steps", start, device=chains.device):
-            weight = chains.advance(end - start)
+            chains.advance(end - start)
         if end in (draw, steps) or end // STEPS_BETWEEN_CHECKS > start // STEPS_BETWEEN_CHECKS:
             self._drop_diverged()
-        if end == draw and weight > 0:
-            self._draw(weight)
+        if end == draw:
+            reports = chains.reports([c for c in range(chains.count) if c not in self.diverged])
+            if reports:
+                self.samples.record(chains.stacks, reports, end, digest(self.digests))
         return end - start
-
-    def _draw(self, weight: float) -> None:
-        chains = self.chains
-        sound = (chain for chain in range(chains.count) if chain not in self.diverged)
-        runs = {c: Report(identity(chains.sampler, c)[0], weight, {}, {}) for c in sound}
-        self.samples.record(chains.stacks, runs, chains.steps_taken, digest(self.digests))
 
     def _drop_diverged(self) -> None:
         step = self.chains.steps_taken

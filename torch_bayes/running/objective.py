@@ -15,18 +15,27 @@ Result = TypeVar("Result")
 
 
 class Loss:
-    """A model's mean negative log-likelihood on a batch."""
+    """A model's mean negative log-likelihood on a batch, and the ``penalty`` if there is one."""
 
-    def __init__(self, model: nn.Module, likelihood: Likelihood, forward: Forward | None) -> None:
-        self.model, self.likelihood, self.forward = model, likelihood, forward
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        forward: Forward | None,
+        penalty: Callable[[], Tensor] | None = None,
+    ) -> None:
+        self.model, self.likelihood = model, likelihood
+        self.forward, self.penalty = forward, penalty
         self._classes: int | None = None
 
+    def output(self, batch: Batch) -> Tensor:
+        return call_model(self.model, batch.inputs, self.forward)
+
     def __call__(self, batch: Batch) -> Tensor:
-        output = call_model(self.model, batch.inputs, self.forward)
-        loss = self.likelihood.loss(output, cast(Tensor, batch.targets))
+        loss = self.likelihood.loss(output := self.output(batch), cast(Tensor, batch.targets))
         if type(self.likelihood) in (Categorical, Bernoulli):
             self._classes = output.shape[-1] if type(self.likelihood) is Categorical else 1
-        return loss
+        return loss if self.penalty is None else loss + self.penalty()
 
     def check_targets(self, targets: Tensor) -> None:
         """Show the likelihood the most suspect targets, as it can look at none in a batched step.
@@ -56,6 +65,10 @@ class Objective:
         self.subject, self.loss, self.slots = subject, loss, subject.slots()
         self.constants = {name: t.detach().to(device) for name, t in subject.members().items()}
 
+    @torch.no_grad()
+    def value(self, weights: Snapshot, buffers: Snapshot, batch: Any) -> Tensor:
+        return self.call(lambda: self.loss(batch), weights, buffers)[0]
+
     def by_autograd(
         self, weights: Snapshot, buffers: Snapshot, batch: Any
     ) -> tuple[list[Tensor], Tensor]:
@@ -69,7 +82,7 @@ class Objective:
             return [grad.to_dense() for grad in grads], loss.detach()
 
         with torch.enable_grad():
-            result, replaced = self._call(differentiate, leaves, buffers)
+            result, replaced = self.call(differentiate, leaves, buffers)
         _write_back(buffers, replaced)
         return result
 
@@ -79,14 +92,14 @@ class Objective:
         """The same by ``torch.func``, which can be batched and traced but suits fewer models."""
 
         def loss(weights: Snapshot, buffers: Snapshot, batch: Any) -> tuple[Tensor, Snapshot]:
-            return self._call(lambda: self.loss(batch), weights, buffers)
+            return self.call(lambda: self.loss(batch), weights, buffers)
 
         differentiate = torch.func.grad_and_value(loss, has_aux=True)
         grads, (value, replaced) = differentiate(weights, buffers, batch)
         _write_back(buffers, replaced)
         return list(grads.values()), value
 
-    def _call(
+    def call(
         self, function: Callable[[], Result], weights: Snapshot, buffers: Snapshot
     ) -> tuple[Result, Snapshot]:
         """The result, and the buffers that the model replaced rather than changed in place."""

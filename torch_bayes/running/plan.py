@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..kernels import Rule
+from ..samplers import SubsampledMetropolis
+from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 
 
@@ -41,13 +43,22 @@ def rules_at(rules: Tensor, step: int) -> list[Rule]:
     return [Rule(*row) for row in (rules[step].tolist() if rules.is_cpu else rules[step])]
 
 
-def why_not_plannable(sampler: object) -> str | None:
-    """Planned steps go straight to the kernel, and would skip whatever else ``step`` does."""
-    if not isinstance(sampler, StochasticGradientSampler):
-        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.SGHMC"
-    if inspect.unwrap(type(sampler).step) is not inspect.unwrap(StochasticGradientSampler.step):
+def why_not_runnable(sampler: object) -> str | None:
+    """These loops go past ``step``, and would skip whatever else it does."""
+    families = (StochasticGradientSampler, MetropolisSampler)
+    if not isinstance(sampler, families):
+        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.HMC"
+    if isinstance(sampler, SubsampledMetropolis):
+        return "SubsampledMetropolis reads other rows in each chain and step"
+    if inspect.unwrap(type(sampler).step) not in [inspect.unwrap(f.step) for f in families]:
         return f"{type(sampler).__name__} has a step of its own"
     return "the sampler has step hooks" if has_step_hooks(sampler) else None
+
+
+def why_not_plannable(sampler: object) -> str | None:
+    if not isinstance(sampler, StochasticGradientSampler):
+        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.SGHMC"
+    return why_not_runnable(sampler)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

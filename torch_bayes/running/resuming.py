@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ..checkpoints import load_checkpoint, save_checkpoint
 from ..files import PathLike
@@ -50,6 +51,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         stride = value.numel() // _VALUES_IN_A_DIGEST | 1  # Odd, so as to meet more columns.
         return tuple(value.shape), value.detach().flatten()[::stride].tolist()
+    if isinstance(value, Distribution):  # Its arguments alone: other attributes are caches.
+        parts = {
+            n: v
+            for n, v in vars(value).items()
+            if n in value.arg_constraints or isinstance(v, Distribution)
+        }
+        return type(value).__name__, _plain(parts)
     if isinstance(value, dict):
         return [(key, _plain(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):

@@ -1,34 +1,30 @@
 """``tb.sample``: checks its arguments, and puts the loop together."""
 
+import functools
 import gc
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..batches import Batch, Forward, is_one_batch
+from ..batches import Forward, is_one_batch
 from ..checks import as_count, as_seed
-from ..feed import Feed
 from ..files import PathLike
 from ..likelihoods import Likelihood, checked_likelihood
-from ..randomness import keyed_seed, seeded
-from ..samplers import Sampler
-from ..samplers.stochastic_gradient import StochasticGradientSampler
+from ..priors import Prior
+from ..randomness import seeded
 from ..samples import Samples
-from ..samples.snapshots import Snapshot, Subject
+from ..samples.collecting import next_draw
+from ..samples.snapshots import Subject
 from . import memory
-from .chains import Chains, MakeScheduler
+from .assembly import assembled
 from .compiling import level_for
 from .loop import Loop
-from .minibatches import Minibatches, Resident, Streamed, on_device, peek, tensors_of
-from .objective import Loss, Objective
-from .plan import why_not_plannable
+from .objective import Loss
 from .resuming import Checkpoint, digest
-from .shuffling import Shuffle
-from .starts import Init, starts
+from .starts import Init
+from .template import MakeGibbs, MakeSampler, MakeScheduler, Template, built
 
-MakeSampler = Callable[[list[nn.Parameter]], Sampler]
+_LEAPFROGS_IN_NUTS = 100  # A low guess for a network, to judge what compiling would save.
 
 
 def sample(
@@ -43,6 +39,9 @@ def sample(
     burn_in: int = 0,
     every: int = 1,
     scheduler: MakeScheduler | None = None,
+    prior: Prior | None = None,
+    gibbs: MakeGibbs | bool | None = None,
+    gibbs_every: int | None = None,
     init: Init = "model",
     seed: int | None = None,
     directory: PathLike | None = None,
@@ -54,21 +53,28 @@ def sample(
 
         p(θ) ∝ exp(−N · (L(θ) + weight_decay · ‖θ‖² / 2) / T)
 
-    The chains run as one batch, each with its own noise, minibatches and buffers. The model is
-    left unchanged. Ctrl-C returns the draws so far. A chain that diverges is named and dropped.
+    The chains run as one batch, each with its own noise, minibatches, buffers, warm-up and
+    acceptance. The model is left unchanged. Ctrl-C returns the draws so far. A chain that diverges
+    is named and dropped.
 
     Args:
         model: The network, on the device to sample on. It runs in the modes that it has.
         likelihood: What its outputs mean.
-        data: One batch, or an iterable of batches, which each chain reads for itself.
+        data: One batch, or an iterable of batches, which each chain reads for itself. The
+            Metropolis family needs one batch.
         sampler: Builds the sampler from the model's parameters. Any that it leaves out stay fixed.
-        steps: Steps of each chain, burn-in included.
+        steps: Steps of each chain, burn-in and warm-up included.
         batch_size: Cuts one batch into shuffled minibatches. None takes batches as they come.
         chains: The number of chains.
         burn_in, every: Draws are taken at steps burn_in + every, burn_in + 2·every, ….
         scheduler: Builds a torch scheduler from the sampler. It is stepped after each step.
-        init: "model" starts every chain at the model's weights, and "reset" at its own draw of
-            ``reset_parameters()``. Or give a state dict, or a list with one for each chain.
+        prior: A ``tb.Prior`` of the model. The sampler must then have none of its own.
+        gibbs: True samples the precisions of Gaussian priors, and the noise of a ``tb.Gaussian``.
+            Or build the step yourself: ``lambda sampler: tb.Gibbs(sampler, likelihood, rate=0.1)``.
+        gibbs_every: Steps between Gibbs steps. None is 1 for the Metropolis family, and else 100.
+        init: "model" starts every chain at the model's weights, "prior" at its own draw from the
+            prior, and "reset" at its own draw of ``reset_parameters()``. Or give a state dict, or a
+            list with one for each chain.
         seed: Fixes minibatches, starts, dropout, and the noise of a sampler that has no seed of its
             own. None draws it from torch's generator.
         directory: Keeps the draws and a checkpoint on disk. The same call then resumes the run.
@@ -98,114 +104,59 @@ def sample(
     steps, chains = as_count("steps", steps, least=1), as_count("chains", chains, least=1)
     burn_in, every = as_count("burn_in", burn_in), as_count("every", every, least=1)
     batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
-    if (draws := (steps - burn_in) // every) < 1:
-        raise ValueError(
-            f"steps={steps} gives no draw with burn_in={burn_in} and every={every}. It includes "
-            "the burn-in: raise it to burn_in + every at least."
-        )
-    level, subject = level_for(compile, steps), Subject(model, checked_likelihood(likelihood))
-    if not (scheduler is None or callable(scheduler)):
-        raise TypeError("scheduler must build one: scheduler=lambda s: tb.PolynomialDecay(s).")
+    subject = Subject(model, checked_likelihood(likelihood))
     samples = Samples(model, likelihood, directory=directory, forward=forward)
     checkpoint = Checkpoint(directory, holds_draws=len(samples) > 0)
     seed = checkpoint.saved["seed"] if seed is None and checkpoint.saved else as_seed(seed)
-
     with seeded(seed, "sampler"):
-        template = _built(sampler, model)
-    weights, device = _sampled(subject, template)
-    buffers = dict(model.named_buffers(prefix="model"))
-    first, data = peek(data, batch_size)
+        template = built(model, likelihood, sampler, scheduler, prior, gibbs, gibbs_every)
+    draws = _count_draws(steps, burn_in, every, template)
 
-    loss = Loss(model, likelihood, forward)
-    objective, kept = Objective(subject, loss, device), len(template.buffer_names)
-    with seeded(seed, "trial", device=device):
-        each = memory.bytes_a_chain(objective, weights, buffers, first.to(device), kept)
-    minibatches, feeds, extra = _minibatches(
-        data, batch_size, first, chains, seed, device, loss.check_targets
+    prior, penalty = template.penalty, None
+    if prior is not None:
+        penalty = functools.partial(prior.penalty, template.num_data)
+    loss = Loss(model, likelihood, forward, penalty)
+    level = level_for(compile, steps * _evaluations_a_step(template))
+    batched, feeds = assembled(
+        subject, template, loss, data, batch_size, chains, init, seed, level, compile is True
     )
-    memory.check_chains_fit(chains, each + extra, device)
     if directory is None:
         memory.check_draws_fit(chains * draws, subject.tensors())
-
-    stacks = starts(subject, [*weights, *buffers], init, chains, seed)
-    batched = Chains(objective, template, scheduler, stacks, minibatches, level, compile is True)
     settings = {
         "seed": seed,
         "chains": chains,
         "batch_size": batch_size,
         "burn_in": burn_in,
         "every": every,
-        "sampler": [type(template).__name__, template.state_dict()["param_groups"]],
+        **template.settings(),
         "scheduler": batched.state_dict()["scheduler"],
         "data": data if is_one_batch(data) else None,
         "fixed weights or likelihood": {
-            name: tensor for name, tensor in subject.tensors().items() if name not in stacks
+            name: tensor for name, tensor in subject.tensors().items() if name not in batched.stacks
         },
         "model": subject.description(),
     }
     digests = {name: digest(value) for name, value in settings.items()}
     Loop(batched, samples, feeds, checkpoint, digests, seed, burn_in, every).run(steps, progress)
-    if device.type == "cuda":  # Traces refer to themselves, and would hold on to the GPU's memory.
-        del batched, stacks, minibatches, objective
+    if batched.device.type == "cuda":  # Traces refer to themselves, and would keep its memory.
+        del batched
         gc.collect()
     return samples
 
 
-def _built(make: MakeSampler, model: nn.Module) -> StochasticGradientSampler:
-    if not callable(make):
-        raise TypeError(
-            "sampler must build one: sampler=lambda params: tb.SGLD(params, lr, num_data=...)."
-        )
-    sampler = make(list(model.parameters()))
-    if problem := why_not_plannable(sampler):
-        raise TypeError(f"tb.sample cannot run this: {problem}. Use Samples.collect in a loop.")
-    if sampler.steps_taken or any("initial_lr" in group for group in sampler.param_groups):
+def _count_draws(steps: int, burn_in: int, every: int, template: Template) -> int:
+    warmup = template.sampler.param_groups[0]["warmup"] if template.is_exact else 0
+    if (first := next_draw(warmup, burn_in, every)) > steps:
+        also = f", and the sampler's warmup={warmup}" if warmup else ""
         raise ValueError(
-            "sampler must return a new sampler, with no steps taken and no scheduler. Pass that as "
-            "scheduler=lambda sampler: ..., and resume with directory=."
+            f"steps={steps} gives no draw with burn_in={burn_in} and every={every}{also}. It "
+            f"counts all steps: raise it to {first} at least."
         )
-    return cast(StochasticGradientSampler, sampler)
+    return (steps - first) // every + 1
 
 
-def _sampled(subject: Subject, sampler: Sampler) -> tuple[Snapshot, torch.device]:
-    """The parameters that move, by name, and their device."""
-    held = {param for group in sampler.param_groups for param in group["params"]}
-    params = dict(subject.model.named_parameters(prefix="model"))
-    weights: Snapshot = {n: param for n, param in params.items() if param in held}
-    if len(weights) < len(held):
-        raise ValueError("The sampler holds tensors that are not the model's: build it on params.")
-    if not (weights := {name: param for name, param in weights.items() if param.requires_grad}):
-        raise ValueError("There is nothing to sample: no parameter has requires_grad=True.")
-    if len(devices := {param.device for param in params.values()}) > 1:
-        raise ValueError(
-            f"tb.sample needs the model on one device, but it is on {sorted(map(str, devices))}. "
-            "Use Samples.collect in a loop."
-        )
-    return weights, devices.pop()
-
-
-def _minibatches(
-    data: Any,
-    batch_size: int | None,
-    first: Batch,
-    chains: int,
-    seed: int,
-    device: torch.device,
-    check: Callable[[Tensor], None],
-) -> tuple[Minibatches, list[Feed], int]:
-    """The source of minibatches, its places in any streams, and the bytes it takes for a chain."""
-    if (whole := on_device(data, batch_size, device)) is not None:
-        check(cast(Tensor, whole.targets))
-        if batch_size is None:
-            return Resident(whole, None), [], 0
-        shuffle = Shuffle(seed, chains, whole.size(), batch_size, device)
-        return Resident(whole, shuffle.rows), [], 32 * whole.size()
-
-    if chains > 1 and (isinstance(data, Iterator) or getattr(data, "persistent_workers", False)):
-        raise ValueError(
-            "Each chain reads the data for itself, which an iterator or a DataLoader with "
-            "persistent_workers does not allow. Pass tensors, a list or another DataLoader."
-        )
-    feeds = [Feed(keyed_seed(seed, "feed", chain)) for chain in range(chains)]
-    streamed = Streamed([feed.stream(data, batch_size) for feed in feeds], first, check)
-    return streamed, feeds, 2 * sum(tensor.nbytes for tensor in tensors_of(first))
+def _evaluations_a_step(template: Template) -> int:
+    settings = template.sampler.param_groups[0]
+    if "max_depth" in settings:
+        return min(_LEAPFROGS_IN_NUTS, 2 ** settings["max_depth"])
+    return settings.get("num_leapfrog", 1)

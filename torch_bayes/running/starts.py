@@ -6,22 +6,34 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Normal
 
 from ..batches import device_of
 from ..randomness import seeded
+from ..samplers import groups
 from ..samples.snapshots import Snapshot, Subject
+from .template import Template
 
 StateDict = Mapping[str, Tensor]
-Init = Literal["model", "reset"] | StateDict | Sequence[StateDict]
+Init = Literal["model", "prior", "reset"] | StateDict | Sequence[StateDict]
 
 
-def starts(subject: Subject, names: list[str], init: Init, chains: int, seed: int) -> Snapshot:
+def starts(
+    subject: Subject, template: Template, names: list[str], init: Init, chains: int, seed: int
+) -> Snapshot:
     """The tensors of those names, with each chain's start on a new first axis."""
     own = subject.members()
     stacks = {name: own[name].new_empty(chains, *own[name].shape) for name in names}
     for name, stack in stacks.items():
         stack.copy_(own[name].detach())
     if isinstance(init, str) and init == "model":
+        return stacks
+    if isinstance(init, str) and init == "prior":
+        for name, distribution in _priors(subject, template, names).items():
+            shape = own[name].shape[: own[name].ndim - len(distribution.event_shape)]
+            for chain in range(chains):
+                with seeded(seed, "prior", name, chain, device=own[name].device):
+                    stacks[name][chain] = distribution.expand(shape).sample()
         return stacks
 
     start, scratch = _starter(subject, names, init, chains, seed), copy.deepcopy(subject)
@@ -36,6 +48,23 @@ def starts(subject: Subject, names: list[str], init: Init, chains: int, seed: in
                     "all chains share it. Load it into the model."
                 )
     return stacks
+
+
+def _priors(subject: Subject, template: Template, names: list[str]) -> dict[str, Distribution]:
+    params = {param: name for name, param in subject.named_parameters() if name in names}
+    if template.penalty is not None:
+        return {name: template.penalty.distributions[name[6:]] for name in params.values()}
+    priors: dict[str, Distribution] = {}
+    for group in template.sampler.param_groups:
+        precision = torch.as_tensor(groups.precision(group), dtype=torch.float64)
+        for name in (params[param] for param in group["params"] if param in params):
+            if not precision.all():
+                raise ValueError(
+                    f'init="prior" cannot draw {name[6:]} from a flat prior. Pass prior=, or give '
+                    "the sampler prior_precision."
+                )
+            priors[name] = Normal(0 * precision, precision.rsqrt())
+    return priors
 
 
 def _starter(
@@ -55,7 +84,8 @@ def _starter(
         init = [init] * chains
     if not isinstance(init, Sequence) or not all(isinstance(each, Mapping) for each in init):
         raise ValueError(
-            f'init must be "model", "reset", a state dict or a list of them, but is {init!r:.80}.'
+            'init must be "model", "prior", "reset", a state dict or a list of them, but is '
+            f"{init!r:.80}."
         )
     if len(states := list(init)) != chains:
         raise ValueError(

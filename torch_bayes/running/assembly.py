@@ -1,0 +1,107 @@
+"""Puts the chains together: their data, their room in memory, and their starts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import Batch, is_one_batch
+from ..feed import Feed
+from ..randomness import keyed_seed, seeded
+from ..samples.collecting import refuse_running_statistics
+from ..samples.snapshots import Subject
+from . import memory
+from .chains import Chains
+from .compiling import Level
+from .exact_chains import ExactChains
+from .gradient_chains import GradientChains
+from .hierarchy import NOISE, outputs_on
+from .minibatches import Minibatches, Resident, Streamed, on_device, peek, tensors_of
+from .objective import Loss, Objective
+from .shuffling import Shuffle
+from .starts import Init, starts
+from .template import Template, sampled
+
+
+def assembled(
+    subject: Subject,
+    template: Template,
+    loss: Loss,
+    data: Any,
+    batch_size: int | None,
+    count: int,
+    init: Init,
+    seed: int,
+    level: Level,
+    required: bool,
+) -> tuple[Chains, list[Feed]]:
+    """The chains at their starts, and their places in any streams of data."""
+    weights, device = sampled(subject, template.sampler)
+    buffers = dict(subject.model.named_buffers(prefix="model"))
+    if template.is_exact:
+        _check_exact(template, subject.model, data, batch_size)
+    first, data = peek(data, batch_size)
+    objective = Objective(subject, loss, device)
+    with seeded(seed, "trial", device=device):
+        each = memory.bytes_a_chain(objective, weights, buffers, first.to(device), template.sampler)
+    minibatches, feeds, extra = _minibatches(
+        data, batch_size, first, count, seed, device, loss.check_targets
+    )
+    memory.check_chains_fit(count, each + extra, device)
+    memory.warm_allocator()
+    stacks = starts(subject, template, [*weights, *buffers], init, count, seed)
+
+    if isinstance(minibatches, Resident):
+        data = minibatches.whole
+    outputs = outputs_on(data, batch_size, objective, loss, device)
+    if template.gibbs is not None and template.gibbs.likelihood is not None:
+        with seeded(seed, "trial", device=device):
+            template.gibbs.residuals(*outputs({}, buffers))  # Mistakes show now, not after an hour.
+        std = objective.constants[NOISE]
+        stacks[NOISE] = std.expand(count, *std.shape).clone()
+    if template.is_exact:
+        with seeded(seed, "trial", device=device):
+            chains = ExactChains(
+                objective, template, stacks, device, data, outputs, level, required
+            )
+        return chains, feeds
+    return GradientChains(
+        objective, template, stacks, device, minibatches, outputs, level, required
+    ), feeds
+
+
+def _check_exact(template: Template, model: nn.Module, data: Any, batch_size: int | None) -> None:
+    refuse_running_statistics(model)
+    if batch_size is not None or not is_one_batch(data):
+        raise ValueError(
+            f"{type(template.sampler).__name__} needs all the data at each step: pass them as one "
+            "(x, y) or mapping, with no batch_size. For minibatches use tb.SGLD or tb.SGHMC."
+        )
+
+
+def _minibatches(
+    data: Any,
+    batch_size: int | None,
+    first: Batch,
+    chains: int,
+    seed: int,
+    device: torch.device,
+    check: Callable[[Tensor], None],
+) -> tuple[Minibatches, list[Feed], int]:
+    """The source of minibatches, its places in any streams, and the bytes it takes for a chain."""
+    if (whole := on_device(data, batch_size, device)) is not None:
+        check(cast(Tensor, whole.targets))
+        if batch_size is None:
+            return Resident(whole, None), [], 0
+        shuffle = Shuffle(seed, chains, whole.size(), batch_size, device)
+        return Resident(whole, shuffle.rows), [], 32 * whole.size()
+
+    if chains > 1 and (isinstance(data, Iterator) or getattr(data, "persistent_workers", False)):
+        raise ValueError(
+            "Each chain reads the data for itself, which an iterator or a DataLoader with "
+            "persistent_workers does not allow. Pass tensors, a list or another DataLoader."
+        )
+    feeds = [Feed(keyed_seed(seed, "feed", chain)) for chain in range(chains)]
+    streamed = Streamed([feed.stream(data, batch_size) for feed in feeds], first, check)
+    return streamed, feeds, 2 * sum(tensor.nbytes for tensor in tensors_of(first))

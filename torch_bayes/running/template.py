@@ -1,0 +1,186 @@
+"""Builds the user's sampler, prior and Gibbs step once, on the model itself, and checks them."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..checks import as_count
+from ..likelihoods import Gaussian, Likelihood
+from ..priors import Prior
+from ..samplers import Gibbs, Sampler, groups
+from ..samplers.metropolis.base import MetropolisSampler
+from ..samples.snapshots import Snapshot, Subject
+from .plan import why_not_runnable
+
+MakeSampler = Callable[[list[nn.Parameter]], Sampler]
+MakeScheduler = Callable[[Any], LRScheduler]
+MakeGibbs = Callable[[Sampler], Gibbs]
+
+_MINIBATCHES_TO_A_GIBBS_STEP = 100
+
+
+class Template(NamedTuple):
+    """What every chain is a copy of."""
+
+    sampler: Sampler
+    scheduler: MakeScheduler | None
+    #: A prior that joins the loss. One that Gibbs samples is in the sampler's groups instead.
+    penalty: Prior | None
+    gibbs: Gibbs | None
+    gibbs_every: int
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.sampler, MetropolisSampler)
+
+    @property
+    def num_data(self) -> int:
+        return self.sampler.param_groups[0]["num_data"]
+
+    def schedule(self, sampler: Sampler) -> LRScheduler | None:
+        scheduler = None if self.scheduler is None else self.scheduler(sampler)
+        if self.scheduler is not None and not isinstance(scheduler, LRScheduler):
+            raise TypeError(f"scheduler must return a torch scheduler, not {scheduler!r}.")
+        return scheduler
+
+    def settings(self) -> dict[str, Any]:
+        """All that must stay the same for a run to resume."""
+        gibbs = self.gibbs
+        return {
+            "sampler": [type(self.sampler).__name__, self.sampler.state_dict()["param_groups"]],
+            "prior": self.penalty and self.penalty.distributions,
+            "gibbs": gibbs and [gibbs.prior, gibbs.noise_prior, gibbs.likelihood, self.gibbs_every],
+        }
+
+
+def built(
+    model: nn.Module,
+    likelihood: Likelihood,
+    make_sampler: MakeSampler,
+    scheduler: MakeScheduler | None,
+    prior: Prior | None,
+    gibbs: MakeGibbs | bool | None,
+    gibbs_every: int | None,
+) -> Template:
+    if not (scheduler is None or callable(scheduler)):
+        raise TypeError("scheduler must build one: scheduler=lambda s: tb.PolynomialDecay(s).")
+    if prior is not None and not (isinstance(prior, Prior) and prior.model is model):
+        raise TypeError("prior must be a tb.Prior of this same model: tb.Prior(model, ...).")
+    sampler = _sampler(make_sampler, model, has_prior=prior is not None)
+    is_exact = isinstance(sampler, MetropolisSampler)
+    if is_exact and scheduler is not None and sampler.param_groups[0]["warmup"]:
+        raise ValueError("The warm-up and the scheduler would both set lr: pass warmup=0.")
+    if prior is not None:
+        _make_way_for(prior, sampler)
+        if gibbs and _moved_into_groups(prior, sampler):
+            prior = None
+        elif not is_exact:
+            _refuse_bounds(prior, sampler)
+    if gibbs_every is None:
+        gibbs_every = 1 if is_exact else _MINIBATCHES_TO_A_GIBBS_STEP
+    elif not gibbs:
+        raise ValueError("gibbs_every does nothing without gibbs=True.")
+    step = _gibbs(gibbs, sampler, likelihood) if gibbs else None
+    return Template(sampler, scheduler, prior, step, as_count("gibbs_every", gibbs_every, least=1))
+
+
+def sampled(subject: Subject, sampler: Sampler) -> tuple[Snapshot, torch.device]:
+    """The parameters that move, by name and in the sampler's order, and their device."""
+    held = [param for group in sampler.param_groups for param in group["params"]]
+    names: dict[Tensor, str] = {p: n for n, p in subject.model.named_parameters(prefix="model")}
+    if any(param not in names for param in held):
+        raise ValueError("The sampler holds tensors that are not the model's: build it on params.")
+    if not (weights := {names[p]: p for p in held if p.requires_grad and p.numel()}):
+        raise ValueError("There is nothing to sample: no parameter has requires_grad=True.")
+    if len(devices := {param.device for param in names}) > 1:
+        raise ValueError(
+            f"tb.sample needs the model on one device, but it is on {sorted(map(str, devices))}. "
+            "Use Samples.collect in a loop."
+        )
+    return weights, devices.pop()
+
+
+def _sampler(make: MakeSampler, model: nn.Module, has_prior: bool) -> Sampler:
+    if not callable(make):
+        raise TypeError(
+            "sampler must build one: sampler=lambda params: tb.SGLD(params, lr, num_data=...)."
+        )
+    with warnings.catch_warnings() if has_prior else contextlib.nullcontext():
+        if has_prior:
+            warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
+        sampler = make(list(model.parameters()))
+    if problem := why_not_runnable(sampler):
+        raise TypeError(f"tb.sample cannot run this: {problem}. Use Samples.collect in a loop.")
+    if sampler.steps_taken or any("initial_lr" in group for group in sampler.param_groups):
+        raise ValueError(
+            "sampler must return a new sampler, with no steps taken and no scheduler. Pass that as "
+            "scheduler=lambda sampler: ..., and resume with directory=."
+        )
+    return sampler
+
+
+def _make_way_for(prior: Prior, sampler: Sampler) -> None:
+    for group in sampler.param_groups:
+        if torch.as_tensor(groups.weight_decay(group)).any():
+            raise ValueError(
+                "The sampler has a prior of its own, so with prior= it would count twice. Leave "
+                "out its prior_precision and weight_decay, or leave out prior=."
+            )
+        if group["num_data"] != sampler.param_groups[0]["num_data"]:
+            raise ValueError("prior= needs the same num_data in every group.")
+        group |= {"weight_decay": 0.0, "prior_precision": None}
+
+
+def _moved_into_groups(prior: Prior, sampler: Sampler) -> bool:
+    """Gibbs samples the precisions of groups, which can hold only zero-mean Gaussians."""
+    try:
+        parts = prior.param_groups()
+    except ValueError:
+        return False
+    old, sampler.param_groups = sampler.param_groups, []
+    for part in parts:
+        members = set(part["params"])
+        owners = [group for group in old if not members.isdisjoint(group["params"])]
+        if len(owners) > 1:
+            raise ValueError(
+                f"The prior's pattern {part['name']!r} has one precision, but spans several of the "
+                "sampler's groups. Give the prior a pattern for each."
+            )
+        for group in owners:
+            params = [param for param in group["params"] if param in members]
+            sampler.param_groups.append(group | part | {"params": params, "weight_decay": None})
+    return True
+
+
+def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
+    for name, distribution in prior.distributions.items():
+        with contextlib.suppress(NotImplementedError):  # A user's own class need not state one.
+            shape, support = (
+                distribution.batch_shape + distribution.event_shape,
+                distribution.support,
+            )
+            if support and not all(
+                support.check(torch.full(shape, x)).all() for x in (-1e30, 1e30)
+            ):
+                raise ValueError(
+                    f"The prior for {name} is bounded, and {type(sampler).__name__} would step "
+                    "out of it unnoticed. Use tb.HMC or tb.NUTS, which reject such moves."
+                )
+
+
+def _gibbs(make: MakeGibbs | bool, sampler: Sampler, likelihood: Likelihood) -> Gibbs:
+    if make is True:
+        return Gibbs(sampler, likelihood if isinstance(likelihood, Gaussian) else None)
+    gibbs = make(sampler) if callable(make) else None
+    if not isinstance(gibbs, Gibbs) or gibbs.sampler is not sampler:
+        raise TypeError(
+            "gibbs must be True, or build one: gibbs=lambda sampler: tb.Gibbs(sampler, likelihood)."
+        )
+    if gibbs.likelihood not in (None, likelihood):
+        raise ValueError("The Gibbs step must have the same likelihood object as tb.sample.")
+    return gibbs

@@ -1,0 +1,151 @@
+"""Answers many chains' requests at once, with the samplers' own integrator under ``vmap``."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ..batches import Batch
+from ..samplers.metropolis.integrator import leapfrog
+from ..samplers.metropolis.metric import Metric
+from ..samplers.metropolis.requests import Request, Trajectory, Visit
+from ..samplers.metropolis.target import Point, Potential
+from ..samples.snapshots import Snapshot
+from .compiling import Function, Level, fastest, over_chains
+from .objective import Objective
+from .replay import Replay
+
+
+class Trajectories:
+    """The batch always has a row for every chain. One that asks for nothing repeats another's.
+
+    Args:
+        objective: The loss.
+        weights, buffers: The stacks. A position holds the weights, in this order.
+        whole: All the data, on ``device``.
+        level, required: How far to compile a step, and whether a failure to do so raises.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        weights: Snapshot,
+        buffers: Snapshot,
+        whole: Batch,
+        device: torch.device,
+        level: Level,
+        required: bool,
+    ) -> None:
+        self.objective, self.buffers, self.whole, self.device = objective, buffers, whole, device
+        self.examples = {name: stack[0] for name, stack in weights.items()}
+        self.count, self.level, self.required = len(next(iter(weights.values()))), level, required
+        self._replay = Replay(device, required=required)
+        self._functions: dict[Any, Function | None] = {}
+
+    def answer(self, requests: dict[int, Request]) -> dict[int, Any]:
+        """The requests must be of one kind and length."""
+        first = next(iter(requests.values()))
+        rows = [requests.get(chain, first) for chain in range(self.count)]
+        if isinstance(first, Visit):
+            answers = self._visit(cast(list[Visit], rows))
+        else:
+            answers = self._follow(cast(list[Trajectory], rows))
+        if answers is None:
+            return {chain: request.answer() for chain, request in requests.items()}
+        for request in requests.values():
+            request.target.evaluations += request.steps
+        return {chain: answers[chain] for chain in requests}
+
+    def _visit(self, rows: list[Visit]) -> list[Any] | None:
+        def loss(buffers: Snapshot, position: Tensor) -> list[Tensor]:
+            return [self.objective.value(self._split(position), buffers, self.whole)]
+
+        inputs = [torch.stack([row.position for row in rows])]
+        if (function := self._function(loss, inputs, "visit")) is None:
+            return None
+        if (results := self._run(function, inputs, "visit")) is None:
+            return None
+        losses = zip(rows, results[0].tolist(), strict=True)
+        return [Point(row.position, v if math.isfinite(v) else math.inf) for row, v in losses]
+
+    def _follow(self, rows: list[Trajectory]) -> list[Any] | None:
+        first = rows[0]
+        one_step = functools.partial(self._step, first.target.num_data)
+        columns = (
+            [row.point.position for row in rows],
+            [cast(Tensor, row.point.grad) for row in rows],
+            [row.momentum for row in rows],
+            [row.metric.root for row in rows],
+            [row.target.precisions for row in rows],
+        )
+        lengths = first.momentum.new_tensor([row.step for row in rows])
+        inputs = [*map(torch.stack, columns), lengths]
+        if (step := self._function(one_step, inputs, "step")) is None:
+            return None
+
+        def trajectory(*tensors: Tensor) -> Sequence[Tensor]:
+            state, fixed = list(tensors[:3]), tensors[3:]
+            for _ in range(first.steps):
+                *state, loss = step(*state, *fixed)
+            return [*state, loss]
+
+        if (results := self._run(trajectory, inputs, first.steps)) is None:
+            return None
+        *vectors, losses = (result.to(first.momentum.device) for result in results)
+        return [
+            (Point(position, loss, grad) if math.isfinite(loss) else Point(position, math.inf), end)
+            for position, grad, end, loss in zip(*vectors, losses.tolist(), strict=True)
+        ]
+
+    def _step(self, num_data: int, buffers: Snapshot, *tensors: Tensor) -> list[Tensor]:
+        position, grad, momentum, root, precisions, length = tensors
+        potential = _Batched(functools.partial(self._evaluate, buffers), precisions, num_data)
+        start = Point(position, math.nan, grad)
+        end, momentum = leapfrog(potential, Metric(length * root), start, momentum, 1.0)
+        return [end.position, cast(Tensor, end.grad), momentum, cast(Tensor, end.loss)]
+
+    def _evaluate(self, buffers: Snapshot, position: Tensor) -> Point:
+        grads, loss = self.objective.by_transform(self._split(position), buffers, self.whole)
+        grad = torch.cat([each.flatten().to(position.dtype) for each in grads])
+        # A batch cannot stop one trajectory. NaN makes sure that it ends in a rejection.
+        return Point(position, cast(float, loss), grad.where(loss.isfinite(), math.nan))
+
+    def _split(self, position: Tensor) -> Snapshot:
+        parts = position.split([example.numel() for example in self.examples.values()])
+        pairs = zip(self.examples.items(), parts, strict=True)
+        return {name: part.view(like.shape).to(like.dtype) for (name, like), part in pairs}
+
+    def _function(
+        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: str
+    ) -> Function | None:
+        """``one`` for all chains, as fast as the model allows; None if they must go in turn."""
+        if kind not in self._functions:
+            batched = functools.partial(over_chains(one, self.count), self.buffers)
+            example = [tensor.to(self.device) for tensor in example]
+            function, is_fixed = fastest(batched, example, self.count, self.level, self.required)
+            self._replay.capturing &= is_fixed
+            self._functions[kind] = function
+        return self._functions[kind]
+
+    def _run(self, function: Function, inputs: list[Tensor], kind: Any) -> Sequence[Tensor] | None:
+        try:
+            return self._replay(function, inputs, kind)
+        except (RuntimeError, ValueError):
+            if self.required:
+                raise
+            # A model may refuse one chain's NaN. In turn it is rejected, and true errors raise.
+            return None
+
+
+class _Batched(Potential):
+    def __init__(
+        self, evaluate: Callable[[Tensor], Point], precisions: Tensor, num_data: int
+    ) -> None:
+        super().__init__(precisions, num_data)
+        self._evaluate = evaluate
+
+    def evaluate(self, position: Tensor) -> Point:
+        return self._evaluate(position)
