@@ -27,8 +27,8 @@ _TITLES = {"hmc": "HMC", "laplace": "Laplace", "sgld": "SGLD", "student": "Stude
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_out_and_seed(parser, "cubic")
-    text = f"of each of {_CHAINS} SGLD chains (default: 400000)"
-    parser.add_argument("--steps", type=number(int, 200), default=400_000, help=text)
+    text = f"of each of {_CHAINS} SGLD chains (default: 300000)"
+    parser.add_argument("--steps", type=number(int, 200), default=300_000, help=text)
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -88,7 +88,8 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
     )
 
     # SGLD needs far more steps than the others: the data's stiffest direction limits its lr.
-    lessons, draws = min(steps // 4, 2500), min(steps // 10, 2000)
+    lessons, draws = min(steps // 4, 2500), min(steps // 10, 4000)
+    leapfrog = max(50, min(steps // 1000, 400))
     student = nn.Sequential(nn.Linear(1, 100), nn.ReLU(), nn.Linear(100, 2))
     optimizer = torch.optim.Adam(student.parameters(), 0.01)
     distiller = tb.Distiller.from_posterior(
@@ -98,7 +99,7 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
         student_inputs=tb.UniformBox(-PLOT_EDGE / X_UNIT, PLOT_EDGE / X_UNIT),
         student_scheduler=CosineAnnealingLR(optimizer, lessons),
     ).fit(train[0].repeat(10, 1), steps=lessons)
-    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, draws, 50, 0.98)
+    hmc = hmc_samples(model, likelihood, train, laplace.prior_precision, draws, leapfrog, 0.98)
     return {
         "hmc": hmc,
         "laplace": laplace,

@@ -24,7 +24,7 @@ PLOTS = ("network.png", "banana.png", "integrators.png")
 _TITLES = {"random_walk": "Random walk", "langevin": "Langevin", "hmc": "HMC"}
 _COLOURS = {"random_walk": ORANGE, "langevin": GREEN, "hmc": BLUE}
 _WARMUP = 150
-_BANANA_CALLS, _BANANA_LEAPFROG, _BANANA_WIDTH = 3000, 500, 0.002
+_BANANA_CALLS, _BANANA_LEAPFROG, _BANANA_WIDTH = 6000, 1000, 0.002
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,8 @@ def test_hmc_moves_furthest_and_leapfrog_keeps_its_energy(tmp_path):
     results = run_recipe("exploration", tmp_path, "--rounds", 4, "--steps", 200, plots=3)
     moves = [results[name]["mean_move"] for name in ("random_walk", "langevin", "hmc")]
     assert moves[2] > 2 * max(moves[:2])
+    spans = [results[name]["banana_span"] for name in ("random_walk", "langevin", "hmc")]
+    assert spans[2] > max(spans[:2])
     assert results["energy_growth"]["euler"] == pytest.approx(1.09**20)
     assert results["energy_growth"]["leapfrog"] == pytest.approx(1, abs=0.3**2 / 4)
 

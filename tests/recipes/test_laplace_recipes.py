@@ -70,7 +70,7 @@ def test_the_default_robot_arm_reaches_mackays_error(tmp_path):
     ("steps", "mixed"),
     [
         (400, ["hmc", "laplace"]),
-        pytest.param(10_000, ["hmc", "laplace", "sgld", "student"], marks=pytest.mark.slow),
+        pytest.param(300_000, ["hmc", "laplace", "sgld", "student"], marks=pytest.mark.slow),
     ],
 )
 def test_cubic_error_bars_grow_away_from_the_data(tmp_path, steps, mixed):

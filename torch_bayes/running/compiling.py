@@ -22,7 +22,7 @@ Function = Callable[..., Sequence[Tensor]]
 # The steps from which each level should save more time than it takes to set up. They are fixed,
 # and not timed on the spot, so that a seed always gives the same draws.
 _STEPS_TO_TRACE = 1_000
-_STEPS_TO_COMPILE = 200_000
+_STEPS_TO_COMPILE = 100_000
 # With no graph to replay, Python's share of a small step is large. Multiply-add halves polynomials.
 _CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
