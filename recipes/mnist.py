@@ -5,7 +5,6 @@ Korattikara, Rathod, Murphy and Welling (2015), "Bayesian dark knowledge".
 
 import dataclasses
 import itertools
-import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +28,7 @@ __all__ = ["add_flags", "run"]
 
 STUDENT = "student.safetensors"
 _CURVE_POINTS = 20
-_SECONDS_BETWEEN_CHECKPOINTS = 30
+_STEPS_BETWEEN_CHECKPOINTS, _STEPS_BETWEEN_CHECKPOINTS_ON_CUDA = 2_500, 50_000
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -112,25 +111,24 @@ class Experiment:
         self.curves: mnist_report.Curves = {"sgd": [], "sgld": [], "student": []}
 
     def train(self, out: OutputFolder) -> dict[str, tb.Prediction]:
-        steps, saved_at = self.settings.steps, time.monotonic()
+        steps = self.settings.steps
         scored = {steps * (point + 1) // _CURVE_POINTS for point in range(_CURVE_POINTS)}
+        on_cuda = self.clock.device.type == "cuda"
+        spacing = _STEPS_BETWEEN_CHECKPOINTS_ON_CUDA if on_cuda else _STEPS_BETWEEN_CHECKPOINTS
+        stops = sorted({*scored, *range(0, steps, spacing)})
         for index, method in enumerate(self.methods):
             done = self.steps_taken[index]
-            numbers = range(done + 1, steps + 1)
-            with tqdm(numbers, method.title, steps, initial=done, disable=None) as bar:
+            minibatches = self._minibatches(done)
+            with tqdm(desc=method.title, total=steps, initial=done, disable=None) as bar:
                 if bar.disable:
-                    print(f"{method.title}: {len(numbers):,} steps to go", flush=True)
-                for number, batch in zip(bar, self._minibatches(done), strict=False):
-                    method.step(number, *batch)
-                    self.steps_taken[index] = number
-                    if number in scored:
-                        bar.set_postfix(self._extend_curves(number, method.predictions()))
-                    if (
-                        number in scored
-                        or time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS
-                    ):
-                        out.write_checkpoint(self.state_dict())
-                        saved_at = time.monotonic()
+                    print(f"{method.title}: {steps - done:,} steps to go", flush=True)
+                for start, end in itertools.pairwise([done, *(s for s in stops if s > done)]):
+                    method.train(start, end, minibatches)
+                    self.steps_taken[index] = end
+                    bar.update(end - start)
+                    if end in scored:
+                        bar.set_postfix(self._extend_curves(end, method.predictions()))
+                    out.write_checkpoint(self.state_dict())
         return {
             name: each for method in self.methods for name, each in method.predictions().items()
         }
@@ -167,8 +165,12 @@ class Experiment:
         first_epoch, skipped = divmod(first, size // batch_size)
         for epoch in itertools.count(first_epoch):
             generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + epoch)
-            order = torch.randperm(size, generator=generator).split(batch_size)
-            yield from map(self.training_set.rows, order[skipped : size // batch_size])
+            order = torch.randperm(size, generator=generator)
+            # One gather an epoch: a GPU would wait for the host at each small one.
+            shuffled = self.training_set.rows(
+                order[skipped * batch_size : size - size % batch_size]
+            )
+            yield from map(Digits, *(part.split(batch_size) for part in shuffled))
             skipped = 0
 
     def _extend_curves(self, step: int, predictions: dict[str, tb.Prediction]) -> dict[str, str]:

@@ -1,16 +1,19 @@
 """The three ways to train 784-400-400-10. SGLD and its student train together."""
 
+import bisect
 import dataclasses
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LinearLR
+from torch.optim.lr_scheduler import LambdaLR, LinearLR
 
 import torch_bayes as tb
 
+from .mnist_data import Digits
 from .mnist_settings import Settings
 
 LIKELIHOOD = tb.Categorical()
@@ -50,36 +53,51 @@ class Clock:
 
 
 class PointEstimate:
-    """The baseline: SGD with the sampler's prior as its weight decay."""
+    """The baseline: SGD, which is SGLD at temperature 0, with the prior as its weight decay."""
 
     title = "SGD"
 
     def __init__(
         self, settings: Settings, num_data: int, test_images: Tensor, clock: Clock
     ) -> None:
+        self.settings, self.num_data = settings, num_data
         self.test_images, self.clock = test_images, clock
         self.model = network(settings)
-        self.optimizer = torch.optim.SGD(
-            self.model.parameters(),
-            settings.sgd_lr,
-            weight_decay=settings.prior_precision / num_data,
-        )
-        self.scheduler = _warm_up(self.optimizer, settings)
-        self.parts: list[Any] = [self.model, self.optimizer, self.scheduler]
+        self.parts: list[Any] = [self.model]
 
-    def step(self, number: int, images: Tensor, labels: Tensor) -> None:
-        start = self.clock.now()
-        self.optimizer.zero_grad()
-        loss = LIKELIHOOD.loss(self.model(images), labels)
-        if not loss.isfinite():
-            raise tb.DivergenceError(f"SGD's loss is {loss.item()} at step {number}. Lower its lr.")
-        loss.backward()
-        self.optimizer.step()
-        self.scheduler.step()
-        self.clock.charge("sgd training", start)
+    def train(self, start: int, end: int, minibatches: Iterator[Digits]) -> None:
+        since = self.clock.now()
+        with warnings.catch_warnings():
+            # tb.sample ends early at Ctrl-C, and says so. Here the whole recipe must stop.
+            warnings.filterwarnings("error", "Interrupted")
+            try:
+                [weights] = tb.sample(
+                    self.model,
+                    LIKELIHOOD,
+                    minibatches,
+                    sampler=self._sgd,
+                    scheduler=lambda sgd: _warm_up(sgd, self.settings, start),
+                    steps=end - start,
+                    every=end - start,
+                    seed=self.settings.seed,
+                    compile=self.clock.device.type == "cuda",
+                    progress=False,
+                )
+            except UserWarning as interruption:
+                raise KeyboardInterrupt from interruption
+            except tb.DivergenceError as error:
+                raise tb.DivergenceError(
+                    f"SGD has diverged by step {end}. Lower its lr."
+                ) from error
+        self.model.load_state_dict(weights)
+        self.clock.charge("sgd training", since)
 
     def predictions(self) -> dict[str, tb.Prediction]:
         return {"sgd": self.clock.predict("sgd", self.model, self.test_images)}
+
+    def _sgd(self, params: list[nn.Parameter]) -> tb.SGLD:
+        lr, precision = self.settings.sgd_lr, self.settings.prior_precision
+        return tb.SGLD(params, lr, num_data=self.num_data, prior_precision=precision, temperature=0)
 
 
 class DarkKnowledge:
@@ -123,19 +141,27 @@ class DarkKnowledge:
         )
         self.average = tb.RunningAverage(teacher, test_images, LIKELIHOOD)
         self.parts: list[Any] = [self.distiller, self.average]
-        self._start = 0.0
-        sampler.register_step_post_hook(lambda *_: clock.charge("sgld training", self._start))
+        self.compile, self._since = clock.device.type == "cuda", 0.0
+        if (
+            not self.compile
+        ):  # A CUDA graph holds both networks' steps, and cannot be timed in parts.
+            sampler.register_step_pre_hook(lambda *_: setattr(self, "_since", clock.now()))
+            sampler.register_step_post_hook(lambda *_: clock.charge("sgld training", self._since))
 
-    def step(self, number: int, images: Tensor, labels: Tensor) -> None:
-        self._start = self.clock.now()
-        self.distiller.step(images, labels)
-        self.clock.charge("student training", self._start)  # Its teacher's time included.
-        # By hand, not with average.collect, so that predicting is timed apart from training.
-        since_burn_in = number - self.settings.burn_in
-        if since_burn_in > 0 and since_burn_in % self.settings.every == 0:
-            start = self.clock.now()
-            self.average.add()
-            self.clock.charge("sgld prediction", start)
+    def train(self, start: int, end: int, minibatches: Iterator[Digits]) -> None:
+        every = self.settings.every
+        draws = range(self.settings.burn_in + every, end + 1, every)
+        for stop in sorted({*draws[bisect.bisect(draws, start) :], end}):
+            since, steps = self.clock.now(), stop - self.distiller.steps_taken
+            self.distiller.fit(minibatches, steps=steps, progress=False, compile=self.compile)
+            self.clock.charge("student training", since)  # Its teacher's time included.
+            if self.compile:
+                self.clock.charge("sgld training", since)
+            # By hand, not with average.collect, so that predicting is timed apart from training.
+            if stop in draws:
+                since = self.clock.now()
+                self.average.add()
+                self.clock.charge("sgld prediction", since)
 
     def predictions(self) -> dict[str, tb.Prediction]:
         if not len(self.average):
@@ -144,8 +170,15 @@ class DarkKnowledge:
         return {"sgld": self.average.predict(), "student": student}
 
 
-def _warm_up(optimizer: torch.optim.Optimizer, settings: Settings) -> LinearLR:
-    return LinearLR(optimizer, 0.1 if settings.warm_up else 1, 1, settings.warm_up)
+def _warm_up(optimizer: torch.optim.Optimizer, settings: Settings, start: int = 0) -> LambdaLR:
+    """Raises lr in a line from a tenth, for an optimizer that takes over at step ``start``."""
+
+    def factor(step: int) -> float:
+        return (
+            0.1 + 0.9 * (start + step) / settings.warm_up if start + step < settings.warm_up else 1
+        )
+
+    return LambdaLR(optimizer, factor)
 
 
 def _student_inputs(settings: Settings) -> Callable[[Tensor], Tensor]:

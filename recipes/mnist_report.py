@@ -50,7 +50,7 @@ def table(results: dict[str, Any]) -> str:
         "",
         f"T is the temperature. The average is over {results['sgld']['draws']:,} draws. Prediction "
         f"times are for all {results['num_test']:,} images.",
-        "The student's training time includes its teacher's.",
+        "The student's training time includes its teacher's. On CUDA the two are timed as one.",
     ]
     return "\n".join(lines)
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import torch_bayes as tb
+from support import needs_cuda
 from torch_bayes.recipes import cli, mnist_data, mnist_settings
 
 METHODS = ("sgd", "sgld", "student")
@@ -110,12 +111,31 @@ def test_an_interrupted_and_then_killed_run_resumes_to_the_same_result(tmp_path,
     assert outcome(out) == outcome(tmp_path / "unbroken")
 
 
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
+def test_on_a_gpu_all_three_methods_learn_and_a_broken_run_resumes(tmp_path, data, monkeypatch):
+    flags, add = ["--data", str(data), "--steps", "200", "--device", "cuda"], tb.RunningAverage.add
+    results = run(tmp_path / "unbroken", *flags)
+    assert [results[method]["error_percent"] for method in METHODS] == [0, 0, 0]
+
+    def add_or_interrupt(average):
+        if len(average) == 55:
+            raise KeyboardInterrupt
+        add(average)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tb.RunningAverage, "add", add_or_interrupt)
+        assert cli.main(["mnist", "--out", str(tmp_path / "broken"), *flags]) == 130
+    run(tmp_path / "broken", "--resume")
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")
+
+
 def test_resume_knows_the_settings_from_the_first_step(tmp_path, data, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(torch.optim.SGD, "zero_grad", interrupt)
+        patch.setattr(tb.SGLD, "move", interrupt)
         assert cli.main(["mnist", f"--out={tmp_path}", f"--data={data}", "--steps=10"]) == 130
     results = run(tmp_path, "--resume")
     assert (results["settings"]["steps"], results["num_test"]) == (10, 50)
