@@ -142,9 +142,8 @@ class DarkKnowledge:
         self.average = tb.RunningAverage(teacher, test_images, LIKELIHOOD)
         self.parts: list[Any] = [self.distiller, self.average]
         self.compile, self._since = clock.device.type == "cuda", 0.0
-        if (
-            not self.compile
-        ):  # A CUDA graph holds both networks' steps, and cannot be timed in parts.
+        # A CUDA graph holds both networks' steps, and cannot be timed in parts.
+        if not self.compile:
             sampler.register_step_pre_hook(lambda *_: setattr(self, "_since", clock.now()))
             sampler.register_step_post_hook(lambda *_: clock.charge("sgld training", self._since))
 
