@@ -173,3 +173,19 @@ def test_single_steps_on_a_gpu_resume_bit_for_bit(inputs, tmp_path):
 def test_single_steps_on_a_gpu_are_the_cpus():
     gpu, cpu = (build(device).fit((X, Y), steps=40, batch_size=5) for device in ("cuda", "cpu"))
     assert_close(flat(gpu.student).cpu(), flat(cpu.student), rtol=0, atol=1e-4)
+
+
+def test_a_changed_attribute_makes_a_new_trace(no_compiler):
+    def last_loss(compile):
+        distiller = build("cpu", student_inputs=(inputs := Shifted()))
+        distiller.fit((X, Y), steps=17, compile=compile)
+        inputs.shift = 5.0
+        return distiller.fit((X, Y), steps=10, compile=compile).history["student_loss"][-1]
+
+    class Shifted:
+        shift = 0.0
+
+        def __call__(self, x):
+            return x.sin() + self.shift * x
+
+    assert last_loss(True) == pytest.approx(last_loss(False), abs=1e-4)

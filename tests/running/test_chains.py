@@ -230,8 +230,9 @@ def test_what_a_trace_would_freeze_runs_eagerly_and_says_why(run, traced, device
     assert_same_draws(samples, by_hand(model, shuffled, chains=1))
 
 
-def test_a_model_that_counts_in_python_is_not_traced(run, traced):
-    calls = iter(range(1000))
+@pytest.mark.parametrize("values", [range(1000), torch.arange(1000.0).unbind()])
+def test_a_model_that_counts_in_python_is_not_traced(run, traced, values):
+    calls = iter(values)
     with pytest.warns(UserWarning, match="does not do the same at each call"):
         run(Wrapped(lambda net, x: net(x) + next(calls)), chains=1)
 
@@ -292,6 +293,7 @@ def test_a_step_that_cannot_be_captured_is_launched_and_says_so(run, traced):
     with pytest.warns(UserWarning, match="cannot be captured"):
         samples = run(model)
     assert_same_draws(samples, by_hand(model, whole))
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert torch.rand(2, device="cuda").isfinite().all()
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, assert_within_error, fixed_data, mlp
-from torch_bayes.running import exact_chains, rewrites
+from torch_bayes.running import exact_chains, minibatches, rewrites
 
 X = fixed_data()[0].double()
 Y = X[:, :2].sin()
@@ -167,6 +167,10 @@ def test_gibbs_samples_a_gaussian_priors_patterns_and_leaves_other_priors_fixed(
     model = mlp().double()
     normal = tb.Prior(model, {"*.bias": Normal(0, 1), "*": Normal(0, 0.5)})
     assert names(normal, gibbs=tb.Gibbs) == {"*.bias.precision", "*.precision"}
+    mixed = tb.Prior(model, {"*.bias": Cauchy(0, 1), "*": Normal(0, 1e-3)})
+    assert names(mixed, gibbs=True, init="prior") == {"*.precision", "likelihood.std"}
+    tight = regress(model, sampler=hmc, prior=mixed, gibbs=True, init="prior").stack()
+    assert tight["0.weight"].std() < 0.01
     loader = DataLoader(TensorDataset(X, Y), 6)
     assert names(tb.Prior(model, {"*": Cauchy(0, 1)}), gibbs=True, data=loader) == {
         "likelihood.std"
@@ -255,6 +259,12 @@ def test_a_chain_that_diverges_is_dropped_at_its_gibbs_step(run):
             gibbs_every=1,
         )
     assert samples.chains == [0] * 4
+
+
+def test_features_with_a_history_keep_none(regress):
+    features = X.clone().requires_grad_() * 1
+    assert not minibatches.on_device((features, Y), None, X.device).inputs.requires_grad
+    assert len(regress(mlp().double(), (features, Y), sampler=gaussian(hmc))) == 9
 
 
 def test_a_stuck_chain_is_named(regress):

@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
@@ -139,6 +140,9 @@ def test_an_interrupt_returns_the_draws_so_far_and_resumes(run, tmp_path, presse
         ({"sampler": still}, "differs in: sampler"),
         ({"scheduler": tb.PolynomialDecay}, "differs in: scheduler"),
         ({"data": (X + 1, Y)}, "differs in: data"),
+        ({"init": "reset"}, "differs in: init"),
+        ({"forward": lambda model, x: -model(x)}, "differs in: the loss at its last weights"),
+        ({"data": DataLoader(TensorDataset(X, Y), 5)}, "differs in: data"),
         ({"steps": 6}, "has taken 12 steps"),
     ],
 )
@@ -295,3 +299,38 @@ def test_reset_names_the_module_that_cannot(run):
     model.scale = nn.Parameter(torch.ones(1))
     with pytest.raises(ValueError, match=r"model \(Sequential\) lacks"):
         run(model, init="reset")
+
+
+def test_a_minibatchs_size_as_num_data_warns(run):
+    with pytest.warns(UserWarning, match="pass num_data=20"):
+        run(mlp(), batch_size=5, sampler=lambda params: sgld(nn.ParameterList(params), num_data=5))
+
+
+def test_a_pruned_model_is_left_as_it_was(run, traced):
+    prune.l1_unstructured((model := mlp())[0], "weight", 0.5)
+    weight = model[0].weight
+    run(model, init="reset")
+    assert model[0].weight is weight
+
+
+def test_inference_mode_changes_nothing(run):
+    model = mlp()
+    with torch.inference_mode():
+        samples = run(model)
+    assert_same_bits(samples.stack(), run(model).stack())
+
+
+def test_a_likelihood_that_checks_its_arguments_survives_a_lost_chain(run, traced):
+    class Checked(tb.Likelihood):
+        def loss(self, output, target):
+            return -torch.distributions.Normal(output**3, 1.0).log_prob(target).mean()
+
+    with pytest.warns(RuntimeWarning, match="chain 1 by"):
+        samples = run(
+            nn.Linear(1, 1, bias=False),
+            (torch.ones(1, 1), torch.zeros(1, 1)),
+            Checked(),
+            sampler=lambda params: tb.SGLD(params, 0.01, num_data=100, weight_decay=0),
+            init=[{"weight": torch.tensor([[start]])} for start in (0.5, 4.0)],
+        )
+    assert samples.chains == [0] * 4

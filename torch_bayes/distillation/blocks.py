@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..batches import Batch, device_of
 from ..running.compiling import Function, Level, accelerated, restoring
 from ..running.minibatches import Block, Streamed
-from ..running.objective import Loss, Objective
+from ..running.objective import Loss, Objective, keeping_attributes
 from ..running.plan import has_step_hooks, plan, rules_at, why_not_plannable
 from ..running.replay import Replay
 from ..samplers.stochastic_gradient import StochasticGradientSampler
@@ -51,7 +51,7 @@ def fingerprint(teacher: ChainTeacher, student: Student) -> list[Any]:
     """All that traces and graphs hold on to. Once it changes, they are stale."""
     parts: list[Any] = []
     for network in (teacher.model, teacher.likelihood, student.model):
-        parts += [(id(module), module.training) for module in network.modules()]
+        parts += [(id(module), plain_attributes(module)) for module in network.modules()]
         parts += map(_place, [*network.parameters(), *network.buffers()])
     parts += [buffer.tolist() for buffer in teacher.likelihood.buffers()]  # Copied to the device.
     for optimizer in (teacher.sampler, student.optimizer):
@@ -61,6 +61,12 @@ def fingerprint(teacher: ChainTeacher, student: Student) -> list[Any]:
         for state in optimizer.state.values():
             parts += [_place(value) for value in state.values() if isinstance(value, Tensor)]
     return parts
+
+
+def plain_attributes(owner: object) -> list[Any]:
+    """Numbers and the like, such as a mode or dropout's rate, which a trace takes as constants."""
+    values = getattr(owner, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, int | float | str | None)]
 
 
 class Blocks:
@@ -89,7 +95,7 @@ class Blocks:
             params = {n: p for n, p in subject.named_parameters() if p in held and p.requires_grad}
             weights = {name: objective.constants[name] for name in params}
             function = functools.partial(_gradients, objective, weights, buffers, minibatches.batch)
-            with restoring(buffers.values()):
+            with restoring(buffers.values()), keeping_attributes(networks):
                 fast = accelerated(function, example, level, required=self.required)
             if fast is None:
                 return False

@@ -22,10 +22,10 @@ from ..predicting import predict
 from ..prediction import Prediction, summary
 from ..randomness import seeded
 from ..running.compiling import Level, fall_back, level_for
-from ..running.minibatches import peek
+from ..running.minibatches import on_device, peek
 from ..samplers import Sampler
 from ..samples.collecting import Thinning
-from .blocks import Student, trained_by, why_not_in_blocks
+from .blocks import Student, plain_attributes, trained_by, why_not_in_blocks
 from .fitting import BlockFitter
 from .inputs import STATELESS, TRACEABLE, UnlabelledInputs
 from .objectives import cross_entropy, student_likelihood
@@ -220,7 +220,10 @@ class Distiller:
                     if callback is not None:
                         callback(self)
                 return self
+            if (device := device_of(self.student)) is not None:
+                data = on_device(data, batch_size, device) or data
             usual, data = peek(data, batch_size)
+            inputs = [self.student_inputs, *plain_attributes(self.student_inputs)]
             self._fitter.fit(
                 self,
                 student,
@@ -230,7 +233,7 @@ class Distiller:
                 seed=self._feed.seed,
                 level=level,
                 required=compile is True,
-                settings=[self.student_inputs, id(self.student_optimizer), self.student_scheduler],
+                settings=[*inputs, id(self.student_optimizer), self.student_scheduler],
                 report=report,
             )
         return self

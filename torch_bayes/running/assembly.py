@@ -1,12 +1,13 @@
 """Puts the chains together: their data, their room in memory, and their starts."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, is_one_batch
+from ..batches import Batch, as_batch, is_one_batch
 from ..feed import Feed
 from ..randomness import keyed_seed, seeded
 from ..samples.collecting import refuse_running_statistics
@@ -42,6 +43,16 @@ def assembled(
     if template.is_exact:
         _check_exact(template, subject.model, data, batch_size)
     first, data = peek(data, batch_size)
+    if (
+        batch_size == template.num_data
+        and is_one_batch(data)
+        and as_batch(data).size() > batch_size
+    ):
+        warnings.warn(
+            f"num_data={batch_size} is the size of a minibatch, so the draws will be far too wide. "
+            f"It counts all the examples: pass num_data={as_batch(data).size()}.",
+            stacklevel=4,
+        )
     objective = Objective(subject, loss, device)
     with seeded(seed, "trial", device=device):
         each = memory.bytes_a_chain(objective, weights, buffers, first.to(device), template.sampler)
@@ -60,15 +71,16 @@ def assembled(
             template.gibbs.residuals(*outputs({}, buffers))  # Mistakes show now, not after an hour.
         std = objective.constants[NOISE]
         stacks[NOISE] = std.expand(count, *std.shape).clone()
-    if template.is_exact:
-        with seeded(seed, "trial", device=device):
-            chains = ExactChains(
-                objective, template, stacks, device, data, outputs, level, required
-            )
-        return chains, feeds
-    return GradientChains(
-        objective, template, stacks, device, minibatches, outputs, level, required
-    ), feeds
+    chains: Chains
+    shared = objective, template, stacks, device
+    with seeded(seed, "trial", device=device):
+        if template.is_exact:
+            chains = ExactChains(*shared, data, outputs, level, required)
+        else:
+            chains = GradientChains(*shared, minibatches, outputs, level, required)
+    if is_one_batch(data) or isinstance(data, list):
+        chains.example = first.to(device)
+    return chains, feeds
 
 
 def _check_exact(template: Template, model: nn.Module, data: Any, batch_size: int | None) -> None:

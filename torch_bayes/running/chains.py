@@ -1,18 +1,23 @@
 """What the loop needs of many chains, whichever family of sampler moves them."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..batches import Batch, evaluating
+from ..randomness import seeded
 from ..samplers import Sampler
 from ..samples.collecting import Report
 from ..samples.snapshots import Snapshot
 from .hierarchy import Hierarchy
 from .objective import Objective
 from .template import Template
+
+_RUNAWAY = 1e15
 
 
 class Chains:
@@ -28,6 +33,8 @@ class Chains:
     #: The most steps in a block.
     most_steps: int
     hierarchy: Hierarchy | None = None
+    #: A batch that every call with the same data would have, if there is one.
+    example: Batch | None = None
 
     def __init__(
         self, objective: Objective, template: Template, stacks: Snapshot, device: torch.device
@@ -59,10 +66,20 @@ class Chains:
         raise NotImplementedError
 
     def diverged(self) -> list[int]:
-        """The chains that hold a weight that is NaN or infinite."""
+        """The chains that hold a weight that is NaN, or well on its way to infinity."""
         rows = (stack.view(self.count, -1) for stack in self.weights.values())
         extremes = torch.stack([end for row in rows for end in row.aminmax(dim=1)])
-        return (~extremes.isfinite().all(0)).nonzero().flatten().tolist()
+        return (~(extremes.float().abs() < _RUNAWAY).all(0)).nonzero().flatten().tolist()
+
+    def probe(self) -> float | None:
+        """The first chain's loss on ``example`` in eval mode; None unless it is a repeatable one."""
+        if self.example is None or 0 in self.diverged():
+            return None
+        weights, buffers = self.own_tensors(0)
+        with evaluating(self.objective.subject), seeded("probe", device=self.device):
+            copies = ({name: b.clone() for name, b in buffers.items()} for _ in range(2))
+            one, other = (self.objective.value(weights, c, self.example).item() for c in copies)
+        return one if math.isclose(one, other, rel_tol=1e-6) else None
 
     def own_tensors(self, chain: int) -> tuple[Snapshot, Snapshot]:
         """One chain's weights and buffers: views, if the stacks are on the device."""

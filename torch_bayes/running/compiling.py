@@ -132,7 +132,7 @@ def _traced(function: Function, example: Sequence[Tensor]) -> Function:
     first, second = (make_fx(lambda *tensors: function(*tensors))(*example) for _ in range(2))
     if generator_states() != before:
         raise RuntimeError("it draws from Python's or NumPy's generator")
-    if first.code != second.code:
+    if first.code != second.code or not _hold_the_same(first, second):
         raise RuntimeError("it does not do the same at each call")
     on_cuda = any(_value(node).is_cuda for node in first.graph.nodes)
     for node in first.graph.nodes:
@@ -142,6 +142,19 @@ def _traced(function: Function, example: Sequence[Tensor]) -> Function:
         if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
             raise RuntimeError("it draws random numbers on the CPU")
     return first.forward
+
+
+def _hold_the_same(first: fx.GraphModule, second: fx.GraphModule) -> bool:
+    """Whether their constants are the same memory, which may change later, or the same values."""
+    for node in first.graph.find_nodes(op="get_attr"):
+        one, other = (getattr(graph, str(node.target)) for graph in (first, second))
+        if one is other or not isinstance(one, Tensor):
+            continue
+        if not one.is_set_to(other) and not (
+            one.shape == other.shape and one.isclose(other, 0, 0, equal_nan=True).all()
+        ):
+            return False
+    return True
 
 
 def _compiled(traced: Function, example: Sequence[Tensor]) -> Function:

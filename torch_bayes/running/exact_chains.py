@@ -47,7 +47,9 @@ class ExactChains(Chains):
         required: bool,
     ) -> None:
         super().__init__(objective, template, stacks, device)
-        if sum(stack[0].numel() for stack in self.weights.values()) <= _MOST_ON_HOST:
+        size = sum(stack[0].numel() for stack in self.weights.values())
+        # A user's proposal expects the weights where the model is.
+        if size <= _MOST_ON_HOST and getattr(template.sampler, "proposal", None) is None:
             self.weights = {name: stack.cpu() for name, stack in self.weights.items()}
             self.stacks = stacks | self.weights
         self.samplers = cast(list[MetropolisSampler], self._samplers_on_rows())

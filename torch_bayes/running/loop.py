@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import signal
 import threading
 import time
@@ -91,13 +92,15 @@ class Loop:
             self.samples.discard_after(0, chain=chain)
         names = ", ".join(f"chain {chain} by step {self.diverged[chain]:,}" for chain in lost)
         warnings.warn(
-            f"Diverged to NaN or infinity: {names}. All such a chain's draws are dropped, and the "
+            f"Diverged: {names}. All such a chain's draws are dropped, and the "
             "other chains go on. Lower lr, as they may be close to diverging too.",
             RuntimeWarning,
             stacklevel=2,
         )
 
     def _save(self) -> None:
+        if self.checkpoint.path is None:
+            return
         self.checkpoint.write(
             {
                 "seed": self.seed,
@@ -105,6 +108,7 @@ class Loop:
                 "chains": self.chains.state_dict(),
                 "feeds": [(feed.epoch, feed.position) for feed in self.feeds],
                 "diverged": self.diverged,
+                "loss": self.chains.probe(),
             }
         )
 
@@ -112,13 +116,20 @@ class Loop:
         if (saved := self.checkpoint.saved) is None:
             self._save()  # From here on the directory is known to be this run's.
             return
-        self.checkpoint.check_same_run(self.digests)
+        digests = self.digests.items()
+        self.checkpoint.check_same_run(
+            [name for name, own in digests if own != saved["digests"][name]]
+        )
         if (taken := saved["chains"]["steps_taken"]) > steps:
             raise ValueError(
                 f"This directory's run has taken {taken:,} steps, more than steps={steps}. Raise "
                 "steps, or open its draws with tb.Samples.load."
             )
         self.chains.load_state_dict(saved["chains"])
+        # No digest sees into code. The margin allows for another device's rounding.
+        if (then := saved["loss"]) is not None and (now := self.chains.probe()) is not None:
+            is_same = math.isclose(then, now, rel_tol=3e-3, abs_tol=3e-3)
+            self.checkpoint.check_same_run([] if is_same else ["the loss at its last weights"])
         for feed, place in zip(self.feeds, saved["feeds"], strict=True):
             feed.epoch, feed.position = place
         for chain in range(self.chains.count):

@@ -70,7 +70,7 @@ class Streamed:
             if not usual:
                 yield from (Block(1, [], step) for step in group)
                 continue
-            parts = [tensors_of(batch) for step in group for batch in step]
+            parts = [[t.detach() for t in tensors_of(batch)] for step in group for batch in step]
             shape = (len(parts) // len(self.streams), len(self.streams))
             stacks = [torch.stack(each).unflatten(0, shape) for each in zip(*parts, strict=True)]
             if stacks[-1].is_cpu:  # Elsewhere a look at the targets would stall the device.
@@ -107,7 +107,7 @@ def on_device(data: Any, batch_size: int | None, device: torch.device) -> Batch 
         memory = torch.cuda.get_device_properties(device).total_memory
         if size > _SHARE_FOR_DATA * memory:
             return None
-    return whole.to(device)
+    return _mapped(lambda part: part.detach() if torch.is_tensor(part) else part, whole).to(device)
 
 
 class _Slot:

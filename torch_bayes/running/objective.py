@@ -1,6 +1,7 @@
 """A module's loss as a function of tensors that stand in for its own, and that loss's gradient."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -111,6 +112,24 @@ class Objective:
             for slot, name in self.slots.items()
             if name in buffers and placed[slot] is not buffers[name]
         }
+
+
+@contextlib.contextmanager
+def keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """Puts back the plain tensors that a forward pass sets on modules, as pruning does.
+
+    They would be left holding a chain's values, or a wrapper that is dead outside ``vmap``.
+    """
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            for name in [name for name, value in attributes.items() if torch.is_tensor(value)]:
+                if name in before:
+                    attributes[name] = before[name]
+                else:
+                    del attributes[name]
 
 
 def _write_back(buffers: Snapshot, replaced: Snapshot) -> None:

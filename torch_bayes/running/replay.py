@@ -56,6 +56,8 @@ class Replay:
             with (
                 _without_garbage_collection(),
                 torch.cuda.device(self.device),
+                # A capture that fails does not go back to the stream that it came from.
+                torch.cuda.stream(torch.cuda.current_stream(self.device)),
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
                 outputs = steps(*places)

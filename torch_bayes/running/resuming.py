@@ -1,17 +1,19 @@
 """The checkpoint beside a run's draws, and the test that it belongs to the same run."""
 
 import hashlib
+from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.utils.data import DataLoader, TensorDataset
 
 from ..checkpoints import load_checkpoint, save_checkpoint
 from ..files import PathLike
 
 _NAME = "chains.safetensors"
-_VALUES_IN_A_DIGEST = 4096
+_VALUES_IN_A_DIGEST, _BATCHES_IN_A_DIGEST = 4096, 8
 
 
 class Checkpoint:
@@ -26,10 +28,8 @@ class Checkpoint:
                 "directory, or open those draws with tb.Samples.load."
             )
 
-    def check_same_run(self, digests: dict[str, int]) -> None:
-        if self.saved is None or self.path is None:
-            return
-        if changed := [name for name in digests if digests[name] != self.saved["digests"][name]]:
+    def check_same_run(self, changed: list[str]) -> None:
+        if changed and self.path is not None:
             raise ValueError(
                 f"{self.path.parent} holds another run, which differs in: {', '.join(changed)}. "
                 "To resume it, change nothing but steps. For a new run, give another directory."
@@ -40,6 +40,23 @@ class Checkpoint:
             for unfinished in self.path.parent.glob(f".{_NAME}.*.tmp"):  # Left by a killed run.
                 unfinished.unlink()
             save_checkpoint(state, self.path)
+
+
+def description_of(data: Any) -> Any:
+    """As much of the data as can be had without reading a stream."""
+    if isinstance(data, DataLoader):
+        tensors = data.dataset.tensors if isinstance(data.dataset, TensorDataset) else None
+        return [
+            data.batch_size,
+            len(data.dataset) if isinstance(data.dataset, Sized) else 0,
+            tensors,
+        ]
+    return data[:_BATCHES_IN_A_DIGEST] if isinstance(data, list) else data
+
+
+def structure_of(model: nn.Module) -> list[Any]:
+    """Each layer's kind and mode, and dropout's rate."""
+    return [[type(m).__name__, m.training, getattr(m, "p", None)] for m in model.modules()]
 
 
 def digest(value: Any) -> int:
@@ -58,7 +75,7 @@ def _plain(value: Any) -> Any:
             if n in value.arg_constraints or isinstance(v, Distribution)
         }
         return type(value).__name__, _plain(parts)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return [(key, _plain(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):
         return list(map(_plain, value))

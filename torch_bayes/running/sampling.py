@@ -4,13 +4,15 @@ import functools
 import gc
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..batches import Forward, is_one_batch
+from ..batches import Forward
 from ..checks import as_count, as_seed
 from ..files import PathLike
 from ..likelihoods import Likelihood, checked_likelihood
 from ..priors import Prior
+from ..priors import _unvalidated as unvalidated
 from ..randomness import seeded
 from ..samples import Samples
 from ..samples.collecting import next_draw
@@ -19,8 +21,8 @@ from . import memory
 from .assembly import assembled
 from .compiling import level_for
 from .loop import Loop
-from .objective import Loss
-from .resuming import Checkpoint, digest
+from .objective import Loss, keeping_attributes
+from .resuming import Checkpoint, description_of, digest, structure_of
 from .starts import Init
 from .template import MakeGibbs, MakeSampler, MakeScheduler, Template, built
 
@@ -69,8 +71,9 @@ def sample(
         burn_in, every: Draws are taken at steps burn_in + every, burn_in + 2·every, ….
         scheduler: Builds a torch scheduler from the sampler. It is stepped after each step.
         prior: A ``tb.Prior`` of the model. The sampler must then have none of its own.
-        gibbs: True samples the precisions of Gaussian priors, and the noise of a ``tb.Gaussian``.
-            Or build the step yourself: ``lambda sampler: tb.Gibbs(sampler, likelihood, rate=0.1)``.
+        gibbs: True samples the precisions of Gaussian priors, and the noise of a ``tb.Gaussian``,
+            each under Gamma(1, 1), or for those of ``prior`` a Gamma whose mean is their own. Or
+            build the step yourself: ``lambda sampler: tb.Gibbs(sampler, likelihood, rate=0.1)``.
         gibbs_every: Steps between Gibbs steps. None is 1 for the Metropolis family, and else 100.
         init: "model" starts every chain at the model's weights, "prior" at its own draw from the
             prior, and "reset" at its own draw of ``reset_parameters()``. Or give a state dict, or a
@@ -117,29 +120,33 @@ def sample(
         penalty = functools.partial(prior.penalty, template.num_data)
     loss = Loss(model, likelihood, forward, penalty)
     level = level_for(compile, steps * _evaluations_a_step(template))
-    batched, feeds = assembled(
-        subject, template, loss, data, batch_size, chains, init, seed, level, compile is True
-    )
-    if directory is None:
-        memory.check_draws_fit(chains * draws, subject.tensors())
-    settings = {
-        "seed": seed,
-        "chains": chains,
-        "batch_size": batch_size,
-        "burn_in": burn_in,
-        "every": every,
-        **template.settings(),
-        "scheduler": batched.state_dict()["scheduler"],
-        "data": data if is_one_batch(data) else None,
-        "fixed weights or likelihood": {
-            name: tensor for name, tensor in subject.tensors().items() if name not in batched.stacks
-        },
-        "model": subject.description(),
-    }
-    digests = {name: digest(value) for name, value in settings.items()}
-    Loop(batched, samples, feeds, checkpoint, digests, seed, burn_in, every).run(steps, progress)
+    with keeping_attributes(model), torch.inference_mode(False):
+        batched, feeds = assembled(
+            subject, template, loss, data, batch_size, chains, init, seed, level, compile is True
+        )
+        if directory is None:
+            memory.check_draws_fit(chains * draws, subject.tensors())
+        fixed = {name: t for name, t in subject.tensors().items() if name not in batched.stacks}
+        settings = {
+            "seed": seed,
+            "chains": chains,
+            "batch_size": batch_size,
+            "burn_in": burn_in,
+            "every": every,
+            "init": init,
+            **template.settings(),
+            "scheduler": batched.state_dict()["scheduler"],
+            "data": description_of(data),
+            "fixed weights or likelihood": fixed,
+            "model": [subject.description(), structure_of(model)],
+        }
+        digests = {name: digest(value) for name, value in settings.items()}
+        # One chain's NaN must not stop the others, as a likelihood's distribution would have it.
+        with unvalidated():
+            loop = Loop(batched, samples, feeds, checkpoint, digests, seed, burn_in, every)
+            loop.run(steps, progress)
     if batched.device.type == "cuda":  # Traces refer to themselves, and would keep its memory.
-        del batched
+        del batched, loop
         gc.collect()
     return samples
 

@@ -52,18 +52,20 @@ def starts(
 
 def _priors(subject: Subject, template: Template, names: list[str]) -> dict[str, Distribution]:
     params = {param: name for name, param in subject.named_parameters() if name in names}
-    if template.penalty is not None:
-        return {name: template.penalty.distributions[name[6:]] for name in params.values()}
+    given = {} if template.penalty is None else template.penalty.distributions
     priors: dict[str, Distribution] = {}
     for group in template.sampler.param_groups:
         precision = torch.as_tensor(groups.precision(group), dtype=torch.float64)
         for name in (params[param] for param in group["params"] if param in params):
-            if not precision.all():
+            if name[6:] in given:
+                priors[name] = given[name[6:]]
+            elif precision.all():
+                priors[name] = Normal(0 * precision, precision.rsqrt())
+            else:
                 raise ValueError(
                     f'init="prior" cannot draw {name[6:]} from a flat prior. Pass prior=, or give '
                     "the sampler prior_precision."
                 )
-            priors[name] = Normal(0 * precision, precision.rsqrt())
     return priors
 
 

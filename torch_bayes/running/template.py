@@ -1,14 +1,17 @@
 """Builds the user's sampler, prior and Gibbs step once, on the model itself, and checks them."""
 
 import contextlib
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, Normal
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..batches import device_of
 from ..checks import as_count
 from ..likelihoods import Gaussian, Likelihood
 from ..priors import Prior
@@ -76,17 +79,20 @@ def built(
     if is_exact and scheduler is not None and sampler.param_groups[0]["warmup"]:
         raise ValueError("The warm-up and the scheduler would both set lr: pass warmup=0.")
     if prior is not None:
-        _make_way_for(prior, sampler)
-        if gibbs and _moved_into_groups(prior, sampler):
-            prior = None
-        elif not is_exact:
+        _make_way_for_prior(sampler)
+        if gibbs:
+            prior = _move_gaussians(prior, sampler, centred=gibbs is True)
+        if prior is not None and not is_exact:
             _refuse_bounds(prior, sampler)
     if gibbs_every is None:
         gibbs_every = 1 if is_exact else _MINIBATCHES_TO_A_GIBBS_STEP
     elif not gibbs:
         raise ValueError("gibbs_every does nothing without gibbs=True.")
     step = _gibbs(gibbs, sampler, likelihood) if gibbs else None
-    return Template(sampler, scheduler, prior, step, as_count("gibbs_every", gibbs_every, least=1))
+    penalty = None if prior is None else _on_models_device(prior)
+    return Template(
+        sampler, scheduler, penalty, step, as_count("gibbs_every", gibbs_every, least=1)
+    )
 
 
 def sampled(subject: Subject, sampler: Sampler) -> tuple[Snapshot, torch.device]:
@@ -124,7 +130,7 @@ def _sampler(make: MakeSampler, model: nn.Module, has_prior: bool) -> Sampler:
     return sampler
 
 
-def _make_way_for(prior: Prior, sampler: Sampler) -> None:
+def _make_way_for_prior(sampler: Sampler) -> None:
     for group in sampler.param_groups:
         if torch.as_tensor(groups.weight_decay(group)).any():
             raise ValueError(
@@ -136,14 +142,17 @@ def _make_way_for(prior: Prior, sampler: Sampler) -> None:
         group |= {"weight_decay": 0.0, "prior_precision": None}
 
 
-def _moved_into_groups(prior: Prior, sampler: Sampler) -> bool:
-    """Gibbs samples the precisions of groups, which can hold only zero-mean Gaussians."""
-    try:
-        parts = prior.param_groups()
-    except ValueError:
-        return False
+def _move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | None:
+    """Put zero-mean Gaussians into groups, whose precisions Gibbs samples, and return the rest.
+
+    If ``centred``, each precision's own prior has its present value as its mean.
+    """
+    gaussians, rest = copy.copy(prior), copy.copy(prior)
+    pairs = prior.distributions.items()
+    gaussians.distributions = {n: d for n, d in pairs if isinstance(d, Normal) and not d.loc.any()}
+    rest.distributions = {n: d for n, d in pairs if n not in gaussians.distributions}
     old, sampler.param_groups = sampler.param_groups, []
-    for part in parts:
+    for part in gaussians.param_groups():
         members = set(part["params"])
         owners = [group for group in old if not members.isdisjoint(group["params"])]
         if len(owners) > 1:
@@ -152,9 +161,29 @@ def _moved_into_groups(prior: Prior, sampler: Sampler) -> bool:
                 "sampler's groups. Give the prior a pattern for each."
             )
         for group in owners:
-            params = [param for param in group["params"] if param in members]
-            sampler.param_groups.append(group | part | {"params": params, "weight_decay": None})
-    return True
+            own = {"params": [p for p in group["params"] if p in members], "weight_decay": None}
+            group["params"] = [param for param in group["params"] if param not in members]
+            rate = 1 / torch.as_tensor(part["prior_precision"], dtype=torch.float64).mean().item()
+            hyperprior = {"gibbs": (1.0, rate)} if centred else {}
+            sampler.param_groups.append(hyperprior | group | part | own)
+    sampler.param_groups += [group for group in old if group["params"]]
+    return rest if rest.distributions else None
+
+
+def _on_models_device(prior: Prior) -> Prior:
+    """Or each step would copy the weights to wherever the distributions' tensors are."""
+
+    def tensors(distribution: Distribution) -> Iterator[Tensor]:
+        for value in vars(distribution).values():
+            if isinstance(value, Distribution):
+                yield from tensors(value)
+            elif isinstance(value, Tensor):
+                yield value
+
+    moved, device = copy.copy(prior), device_of(prior.model)
+    memo = {id(t): t.detach().to(device) for d in prior.distributions.values() for t in tensors(d)}
+    moved.distributions = copy.deepcopy(prior.distributions, memo)
+    return moved
 
 
 def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
@@ -175,7 +204,14 @@ def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
 
 def _gibbs(make: MakeGibbs | bool, sampler: Sampler, likelihood: Likelihood) -> Gibbs:
     if make is True:
-        return Gibbs(sampler, likelihood if isinstance(likelihood, Gaussian) else None)
+        noise = likelihood if isinstance(likelihood, Gaussian) else None
+        decays = (torch.as_tensor(groups.weight_decay(group)) for group in sampler.param_groups)
+        if noise is None and not any(decay.any() for decay in decays):
+            raise ValueError(
+                "gibbs=True has nothing to sample: it needs a zero-mean Gaussian prior on some "
+                "weights, or a tb.Gaussian likelihood."
+            )
+        return Gibbs(sampler, noise)
     gibbs = make(sampler) if callable(make) else None
     if not isinstance(gibbs, Gibbs) or gibbs.sampler is not sampler:
         raise TypeError(

@@ -14,7 +14,7 @@ from ..samplers.metropolis.metric import Metric
 from ..samplers.metropolis.requests import Request, Trajectory, Visit
 from ..samplers.metropolis.target import Point, Potential
 from ..samples.snapshots import Snapshot
-from .compiling import Function, Level, fastest, over_chains
+from .compiling import Function, Level, fall_back, fastest, over_chains
 from .objective import Objective
 from .replay import Replay
 
@@ -43,6 +43,7 @@ class Trajectories:
         self.examples = {name: stack[0] for name, stack in weights.items()}
         self.count, self.level, self.required = len(next(iter(weights.values()))), level, required
         self._replay = Replay(device, required=required)
+        self._has_failed = False
         self._functions: dict[Any, Function | None] = {}
 
     def answer(self, requests: dict[int, Request]) -> dict[int, Any]:
@@ -133,10 +134,12 @@ class Trajectories:
     def _run(self, function: Function, inputs: list[Tensor], kind: Any) -> Sequence[Tensor] | None:
         try:
             return self._replay(function, inputs, kind)
-        except (RuntimeError, ValueError):
-            if self.required:
-                raise
+        except (RuntimeError, ValueError) as error:
             # A model may refuse one chain's NaN. In turn it is rejected, and true errors raise.
+            if not self._has_failed or isinstance(error, torch.OutOfMemoryError):
+                problem, instead = "A batch of trajectories failed", "Such a batch runs in turn"
+                fall_back(problem, error, instead, required=False)
+            self._has_failed = True
             return None
 
 
