@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..batches import Batch, batches, is_one_batch, tensors_in
-from ..checks import all_finite
+from ..batches import Batch, batches, is_one_batch
+from ..examples import checked_targets
+from ..fingerprint import Fingerprint
 from ..likelihoods import Gaussian, Likelihood
 from .blocks import Jacobian
-from .fingerprint import Fingerprint
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
 from .outputs import OutputHessian, observe
@@ -87,21 +87,6 @@ def peek(data: Any, batch_size: int | None) -> tuple[Batch, Iterator[Batch]]:
         )
     checked_targets(first)
     return first, itertools.chain([first], stream)
-
-
-def checked_targets(batch: Batch) -> Tensor:
-    if not isinstance(batch.targets, Tensor):
-        raise ValueError(
-            'Fitting needs targets in a tensor: give (x, y) as a tuple, or a mapping with "labels".'
-            " A list [x, y] counts as two batches."
-        )
-    # Attention masks hold infinities on purpose. Elsewhere they show in the outputs.
-    suspects = (tensor for tensor in tensors_in(batch.inputs) if not all_finite([tensor]))
-    if any(tensor.isnan().any() for tensor in suspects):
-        raise ValueError("The inputs hold NaN. Remove or impute such rows.")
-    if not all_finite([batch.targets]):
-        raise ValueError("The targets hold NaN or infinity. Remove or impute such rows.")
-    return batch.targets
 
 
 def count_examples(data: Any) -> int | None:

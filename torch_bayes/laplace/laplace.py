@@ -12,13 +12,13 @@ from .. import likelihoods, names
 from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
 from ..files import PathLike
+from ..fingerprint import Fingerprint
 from ..likelihoods import Bernoulli, Categorical, Likelihood
 from ..names import Names
 from ..prediction import Prediction
 from ..samples import Samples
 from . import evidence, prior, storing, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
-from .fingerprint import Fingerprint
 from .fitting import Fit, count_examples, fit_curvature, noise_of, peek, progress_bar
 from .linearisation import Plan
 from .network import Network

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import hashlib
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from ..batches import Batch, Forward, call_model
 from ..checks import all_finite
+from ..copies import private_copy
 from ..samples.snapshots import Subject
 from ..targets import as_columns
 
@@ -105,24 +105,6 @@ class Network:
         """A short hash of each tensor of the state dict."""
         stored = self.model.state_dict().keys()
         return {name: _digest(t) for name, t in _tensors(self.model).items() if name in stored}
-
-
-def private_copy(model: nn.Module) -> nn.Module:
-    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise ValueError("The model has lazy layers without weights yet: run and train it first.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise TypeError("TorchScript hides a model's layers: pass the module that was scripted.")
-    with torch.inference_mode(False):
-        # deepcopy refuses tensors with a history, such as those that pruning keeps on a layer.
-        attributes = (value for module in model.modules() for value in vars(module).values())
-        memo = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
-        try:
-            return copy.deepcopy(model, memo)
-        except Exception as error:
-            raise TypeError(
-                f"Laplace works on a copy of the model, but copy.deepcopy(model) fails ({error}). "
-                "Remove the attribute that cannot be copied."
-            ) from error
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ Immer, Korzepa and Bauer (2021), "Improving predictions of Bayesian neural nets 
 linearization".
 """
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -18,21 +17,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..batches import Batch, batches
 from ..checks import all_finite, check_fits
+from ..copies import samples_on_a_copy
 from ..files import PathLike
 from ..gaussian_prediction import GaussianPrediction
 from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
+from ..logits import average_over_logits
 from ..predicting import concatenate, join
 from ..prediction import ClassPrediction, Prediction, lacks
 from ..samples import Samples
 from ..samples.averaging import Average
-from ..samples.snapshots import Subject
 from . import covariances
-from .blocks import SLICE, Block
+from .blocks import Block
 from .covariances import BlockSpread, HeadSpread, Rotated, Spread
 from .evidence import Hyperparameters
 from .fitting import Fit
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
-from .network import Network, private_copy
+from .network import Network
 from .structures import Correlated, Dense, Factorised, Posterior
 
 MOST_JOINT_OUTPUTS = 512
@@ -65,24 +65,9 @@ class Predictor:
         seed: int,
         directory: PathLike | None,
     ) -> Samples:
-        if directory is None:
-            size = n * sum(tensor.nbytes for tensor in Subject(model, None).tensors().values())
-            check_fits(size, f"{n} draws in memory", "Pass directory= to keep them on disk.")
-        samples = Samples(
-            private_copy(model),
-            copy.deepcopy(likelihood),
-            directory=directory,
-            forward=self.network.forward,
-        )
-        if len(samples):
-            raise ValueError(f"{directory} already holds draws: give an empty directory.")
-        for deviations in itertools.islice(self.draws(seed), n):
-            for name, deviation in deviations.items():
-                drawn = self.network.parameters[name] + deviation
-                samples.model.get_parameter(name).detach().copy_(drawn)
-            samples.add()
-        samples.model.load_state_dict(model.state_dict())
-        return samples
+        mean = self.network.parameters
+        draws = ({name: mean[name] + each[name] for name in each} for each in self.draws(seed))
+        return samples_on_a_copy(model, likelihood, draws, n, directory, self.network.forward)
 
     def draws(self, seed: int) -> Iterator[dict[str, Tensor]]:
         """Endless deviations of the weights from their mean."""
@@ -148,7 +133,9 @@ class Predictor:
                 return
             spread, sampled = self._spread(linear, whole=not probit), None
             if type(spread) is not Spread:
-                sampled = _sample_logits(likelihood, output, spread, draws, seed, not probit)
+                sampled = average_over_logits(
+                    likelihood, output, spread.deviations, draws, seed, keep=not probit
+                )
             if probit or sampled is None:
                 sampled = _probit(likelihood, output, spread, sampled)
             parts.append(sampled)
@@ -260,30 +247,6 @@ def _check_finite(output: Tensor, variances: Tensor) -> None:
             "The prediction holds NaN or infinity. Look for those in the inputs, and for a "
             "prior_precision that is too small for the model's float type."
         )
-
-
-def _sample_logits(
-    likelihood: Likelihood, output: Tensor, spread: Spread, draws: int, seed: int, keep: bool
-) -> Prediction:
-    """Every example meets the same antithetic normals, so its result ignores the batching."""
-    generator, size = torch.Generator().manual_seed(seed), output[0].numel()
-    half = torch.randn(math.ceil(draws / 2), size, generator=generator, device="cpu").to(output)
-    # Small results left between large temporaries would fragment the heap, so these come first.
-    plain, count = likelihood.predictive(output.detach()), 2 * len(half)
-    means, entropies, kept = torch.empty_like(plain.log_probs), torch.empty_like(plain.entropy), []
-    step = max(1, SLICE // 8 // (count * size))
-    for start in range(0, len(output), step):
-        own = output[rows := slice(start, start + step)]
-        deviations = spread.deviations(rows, half).reshape(-1, *own.shape)
-        each = likelihood.predictive(torch.cat([own + deviations, own - deviations]).flatten(0, 1))
-        log_probs = each.log_probs.unflatten(0, (count, -1))
-        means[rows] = log_probs.logsumexp(0) - math.log(count)
-        entropies[rows] = each.entropy.unflatten(0, (count, -1)).mean(0)
-        if keep and log_probs.ndim > 3:  # Several labels an example are dependent in the average.
-            check_fits(count * means.nbytes, f"{count} draws of the outputs", "Use fewer draws.")
-            kept.append(log_probs)
-    joint = (torch.cat(kept, 1), output.new_full((count,), 1 / count)) if kept else None
-    return ClassPrediction(means, entropies, joint)
 
 
 def _probit(

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..examples import checked_targets
 from ..likelihoods import Likelihood
 from ..targets import as_columns, matched
-from .fitting import checked_targets, noise_of, peek
+from .fitting import noise_of, peek
 from .linearisation import Plan, chunks
 from .network import Network
 

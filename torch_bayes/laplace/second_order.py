@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..examples import checked_targets
 from ..likelihoods import Likelihood
 from .evidence import Hyperparameters, assess, reestimated
-from .fitting import Fit, checked_targets
+from .fitting import Fit
 from .linearisation import chunks
 from .outputs import observe
 from .problem import Problem, floored

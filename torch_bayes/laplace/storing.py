@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import files
 from ..batches import Forward
+from ..fingerprint import Fingerprint
 from .blocks import Block
-from .fingerprint import Fingerprint
 from .fitting import Fit
 from .linearisation import Plan
 from .network import Network

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import names
 from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
+from ..copies import private_copy
 from ..likelihoods import Gaussian, Likelihood
 from ..names import Names
 from . import prior
@@ -18,7 +19,7 @@ from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
 from .fitting import noise_of, peek, progress_bar
 from .laplace import Laplace
-from .network import Network, private_copy
+from .network import Network
 from .prior import Groups, PriorPrecision
 from .probe import make_plan
 from .problem import Problem

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..likelihoods import Bernoulli, Categorical
-from .evidence import Tuning
+from .infinite import InfiniteNetwork
 from .laplace import Laplace
+from .likelihoods import Bernoulli, Categorical
+
+Fitted = Laplace | InfiniteNetwork
 
 _LOG_RANGE = math.log(1e6)  # Each tuned hyperparameter's prior is flat in its log, this widely.
 
@@ -56,7 +58,7 @@ class Comparison(tuple[ModelScore, ...]):
         )
 
 
-def compare_models(models: Mapping[str, Laplace], *, same_inputs: bool = True) -> Comparison:
+def compare_models(models: Mapping[str, Fitted], *, same_inputs: bool = True) -> Comparison:
     """Rank fitted models by log p(data | model), with equal prior odds:
 
         total = log evidence + log(equivalent modes) + Σ log(width of each tuned hyperparameter)
@@ -64,9 +66,11 @@ def compare_models(models: Mapping[str, Laplace], *, same_inputs: bool = True) -
     A layer of H distinct hidden units has H! equivalent modes, and H!·2^H if they are odd, like
     tanh. A tuned log α has posterior variance 2/γ, and log β has 2/(N − γ), under priors that are
     flat over six decades. Compare models of one ``structure``: the others understate the evidence.
+    An infinite network's evidence is already over all its modes, and its hyperparameters' widths
+    come from the evidence's curvature in them.
 
     Args:
-        models: Fitted ``Laplace`` approximations by name.
+        models: Fitted ``Laplace`` approximations and ``InfiniteNetwork`` processes, by name.
         same_inputs: False checks only that the targets are the same, for models that see
             different features or augmentations of the same examples.
 
@@ -85,9 +89,9 @@ def compare_models(models: Mapping[str, Laplace], *, same_inputs: bool = True) -
 
     MacKay (1992), "A practical Bayesian framework for backpropagation networks".
     """
-    named = isinstance(models, Mapping) and all(isinstance(m, Laplace) for m in models.values())
+    named = isinstance(models, Mapping) and all(isinstance(m, Fitted) for m in models.values())
     if not named or not models:
-        raise TypeError('compare_models takes a dict such as {"small": laplace, "large": other}.')
+        raise TypeError('compare_models takes a dict such as {"small": laplace, "wide": process}.')
     (first_name, first), *others = models.items()
     for name, other in others:
         if difference := _difference(first, other, same_inputs):
@@ -96,10 +100,7 @@ def compare_models(models: Mapping[str, Laplace], *, same_inputs: bool = True) -
                 f"cannot be compared: {difference}."
             )
     _warn_if_unlike(models)
-    terms = [
-        (model.log_evidence(), model.log_mode_count(), _hyperparameter_term(model.tuning))
-        for model in models.values()
-    ]
+    terms = [_terms(model) for model in models.values()]
     odds = torch.tensor(terms, dtype=torch.float64).sum(1).softmax(0).tolist()
     rows = (
         ModelScore(name, *own, sum(own), model.effective_parameters(), probability)
@@ -108,7 +109,7 @@ def compare_models(models: Mapping[str, Laplace], *, same_inputs: bool = True) -
     return Comparison(sorted(rows, key=lambda row: -row.total))
 
 
-def _difference(first: Laplace, second: Laplace, same_inputs: bool) -> str | None:
+def _difference(first: Fitted, second: Fitted, same_inputs: bool) -> str | None:
     one, other = first.fingerprint, second.fingerprint
     if one.examples != other.examples:
         return f"{one.examples:,} examples and {other.examples:,}. Fit both on the same ones"
@@ -123,15 +124,17 @@ def _difference(first: Laplace, second: Laplace, same_inputs: bool) -> str | Non
     return None
 
 
-def _warn_if_unlike(models: Mapping[str, Laplace]) -> None:
-    structures = {name: model.structure for name, model in models.items()}
-    if len({"full" if each == "gram" else each for each in structures.values()}) > 1:
+def _warn_if_unlike(models: Mapping[str, Fitted]) -> None:
+    finite = {name: model for name, model in models.items() if isinstance(model, Laplace)}
+    structures = {name: finite[name].structure if name in finite else "exact" for name in models}
+    if len({"full" if each in ("gram", "exact") else each for each in structures.values()}) > 1:
         warnings.warn(
             f'The structures differ ({structures}), and "kron" and "diag" understate the evidence, '
-            "often by hundreds of nats. Give every model the same structure=.",
+            "often by hundreds of nats. Give every model the same structure=; beside an "
+            'infinite network, "full" or "gram".',
             stacklevel=3,
         )
-    if len(models) > 1 and (partial := [name for name, m in models.items() if m.is_partial]):
+    if len(models) > 1 and (partial := [name for name, m in finite.items() if m.is_partial]):
         warnings.warn(
             f"The subset of {partial[0]!r} leaves trainable weights out, and the evidence charges "
             'nothing for those. Use subset="all", or freeze weights that these data did not train.',
@@ -139,10 +142,17 @@ def _warn_if_unlike(models: Mapping[str, Laplace]) -> None:
         )
 
 
-def _hyperparameter_term(tuning: Tuning | None) -> float:
-    degrees = (
-        [] if tuning is None else [*tuning.effective_parameters.values(), *tuning.noise_degrees]
-    )
+def _terms(model: Fitted) -> tuple[float, float, float]:
+    """The log evidence, and what symmetry and tuned hyperparameters add to it."""
+    if isinstance(model, InfiniteNetwork):
+        degrees = model.tuning.degrees if model.tuning else []
+        return model.log_evidence(), 0.0, _hyperparameter_term(degrees)
+    tuning = model.tuning
+    degrees = [*tuning.effective_parameters.values(), *tuning.noise_degrees] if tuning else []
+    return model.log_evidence(), model.log_mode_count(), _hyperparameter_term(degrees)
+
+
+def _hyperparameter_term(degrees: list[float]) -> float:
     # A posterior is no wider than its prior, so one that the data leave open costs nothing.
     widths = (math.sqrt(2 * math.pi * 2 / each) for each in degrees if each > 0)
     return math.fsum(min(0.0, math.log(width / _LOG_RANGE)) for width in widths)

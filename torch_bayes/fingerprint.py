@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..batches import Batch, tensors_in
-from ..targets import IGNORED
+from .batches import Batch, tensors_in
+from .targets import IGNORED
 
 _MODULUS = 2**64
 # SplitMix64's constants, as signed numbers. Products wrap around.
