@@ -1,7 +1,6 @@
 """Priors over a model's weights, from ``torch.distributions``."""
 
 import contextlib
-import copy
 import math
 import operator
 from collections.abc import Iterator, Mapping
@@ -11,16 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, constraints
 
-from . import names
-from .checks import as_count, as_real, as_seed, check_fits
-from .likelihoods import Likelihood
-from .names import Names
-from .randomness import seeded
-from .samples import Samples
-from .targets import is_readable
+from .. import names
+from ..batches import Forward
+from ..checks import as_count, as_seed
+from ..copies import samples_on_a_copy
+from ..files import PathLike
+from ..likelihoods import Likelihood
+from ..names import Names
+from ..samples import Samples
+from ..targets import is_readable
+from . import drawing, scaling
+from .scaling import Families, Scales
 
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag, *_TRANSPOSED)
+_INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag, *scaling.TRANSPOSED)
 
 
 class Prior:
@@ -38,7 +40,7 @@ class Prior:
         >>> from torch.distributions import Cauchy, Normal
         >>> model = nn.Sequential(nn.Linear(1, 5), nn.Tanh(), nn.Linear(5, 1))
         >>> prior = tb.Prior(model, {"*.bias": Normal(0, 1), "*": Cauchy(0, 0.1)})
-        >>> prior.penalty(num_data=100).shape, prior.sample(3).outputs(torch.zeros(7, 1)).shape
+        >>> prior.penalty(num_data=100).shape, prior.functions(torch.zeros(7, 1), 3).shape
         (torch.Size([]), torch.Size([3, 7, 1]))
 
     Neal (1996), "Bayesian learning for neural networks".
@@ -72,20 +74,34 @@ class Prior:
 
     @classmethod
     def width_scaled(
-        cls, model: nn.Module, *, weight_std: float = 1.0, bias_std: float = 1.0
+        cls,
+        model: nn.Module,
+        *,
+        weight_std: Scales = 1.0,
+        bias_std: Scales = 1.0,
+        family: Families | None = None,
     ) -> Self:
-        """Zero-mean Gaussians under which a layer's outputs keep their size as it widens.
+        """Zero-centred priors under which a layer's outputs keep their size as it widens.
 
-        A weight has sd weight_std/√fan_in, and a bias has sd bias_std.
+        With H a layer's fan-in, a weight of finite variance has sd weight_std·H^(−1/2). One whose
+        tails have an index a < 2 has scale weight_std·H^(−1/a): a is 1 for ``Cauchy``, the degrees
+        of freedom for ``StudentT`` and the index for ``tb.Stable``. Biases are N(0, bias_std²).
+
+        Args:
+            model: The network.
+            weight_std, bias_std: A number, or a dict from names to numbers, in which the first
+                match wins and layers left out get 1. Tensors pass gradients, and broadcast.
+            family: The weights' kind of distribution, such as ``StudentT(3)``, or a dict of those.
+                Its own scale does not count. Layers left out are Gaussian.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(1, 100), tb.Step(), nn.Linear(100, 1))
+            >>> cauchy = torch.distributions.Cauchy(0, 1)
+            >>> prior = tb.Prior.width_scaled(model, weight_std={"2": 5}, family={"2": cauchy})
+            >>> prior.distributions["2.weight"].scale.item()
+            0.05
         """
-        weight_std = as_real("weight_std", weight_std, positive=True)
-        bias_std, distributions = as_real("bias_std", bias_std, positive=True), {}
-        for name in dict.fromkeys(names.aliases(model).values()):
-            param, layer = model.get_parameter(name), model.get_submodule(names.layer_of(name))
-            is_bias = "bias" in name.rpartition(".")[2]
-            std = bias_std if is_bias else weight_std / math.sqrt(_fan_in(layer, param))
-            distributions[name] = Normal(*torch.tensor([0.0, std], dtype=torch.float64))
-        return cls(model, distributions)
+        return cls(model, scaling.width_scaled(model, weight_std, bias_std, family))
 
     def log_prob(self) -> Tensor:
         """log p(θ) at the model's present weights; −∞ outside a distribution's support."""
@@ -137,21 +153,33 @@ class Prior:
         return list(groups.values())
 
     def sample(
-        self, n: int, likelihood: Likelihood | None = None, *, seed: int | None = None
+        self,
+        n: int,
+        likelihood: Likelihood | None = None,
+        *,
+        seed: int | None = None,
+        directory: PathLike | None = None,
     ) -> Samples:
-        """``n`` networks from the prior, on a copy of the model, to see what functions it gives."""
-        n, model = as_count("n", n, least=1), copy.deepcopy(self.model)
-        size = n * sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        check_fits(size, f"{n} draws in memory", "Ask for fewer.")
-        samples, params = Samples(model, likelihood), dict(model.named_parameters())
-        device = next(iter(params.values())).device
-        with seeded(as_seed(seed), "prior", device=device), torch.no_grad():
-            for _ in range(n):
-                for name, distribution in self.distributions.items():
-                    shape = params[name].shape[: params[name].ndim - len(distribution.event_shape)]
-                    params[name].copy_(distribution.expand(shape).sample())
-                samples.add()
-        return samples
+        """``n`` networks from the prior, on a copy of the model; on disk with ``directory``."""
+        n = as_count("n", n, least=1)
+        draws = drawing.one_by_one(self.model, self.distributions, as_seed(seed))
+        return samples_on_a_copy(self.model, likelihood, draws, n, directory)
+
+    def functions(
+        self, x: Any, n: int, *, seed: int | None = None, forward: Forward | None = None
+    ) -> Tensor:
+        """The outputs of ``n`` networks from the prior, (n, len(x), …), in eval mode.
+
+        It equals ``sample(n, seed=seed).outputs(x)``, but runs many networks at once and keeps
+        none. A seed gives the same networks for any ``x``.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(1, 10_000), nn.Tanh(), nn.Linear(10_000, 1))
+            >>> tb.Prior.width_scaled(model).functions(torch.randn(50, 1), 3).shape
+            torch.Size([3, 50, 1])
+        """
+        n = as_count("n", n, least=1)
+        return drawing.functions(self.model, self.distributions, x, n, as_seed(seed), forward)
 
 
 @contextlib.contextmanager
@@ -195,11 +223,3 @@ def _device_for(distribution: Distribution, param: Tensor) -> torch.device:
             return inner
         tensors += [value] if isinstance(value, Tensor) and value.ndim else []
     return tensors[0].device if tensors else param.device
-
-
-def _fan_in(layer: nn.Module, weight: Tensor) -> int:
-    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        return 1
-    if isinstance(layer, _TRANSPOSED):
-        return layer.in_channels // layer.groups * math.prod(layer.kernel_size)
-    return weight.shape[1:].numel()
