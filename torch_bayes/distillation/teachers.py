@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ..batches import Batch, Forward, call_model, device_of
+from ..infinite import InfiniteNetwork
 from ..likelihoods import Likelihood, checked_likelihood
 from ..predicting import predict
 from ..prediction import Prediction
@@ -81,11 +82,13 @@ class PosteriorTeacher:
         if not hasattr(posterior, "predict") or getattr(posterior, "likelihood", None) is None:
             raise ValueError(
                 "from_posterior needs a posterior that has a likelihood, such as "
-                "tb.Samples(model, tb.Categorical())."
+                "tb.Samples(model, tb.Categorical()), or a tb.InfiniteNetwork after its fit."
             )
         self.posterior, self.draws = posterior, draws
         self.likelihood = checked_likelihood(posterior.likelihood)
-        self.options = {} if forward is None else {"forward": forward}
+        # A process has read its network already, and runs none.
+        is_plain = forward is None or isinstance(posterior, InfiniteNetwork)
+        self.options = {} if is_plain else {"forward": forward}
         self.parts: dict[str, Any] = {}
 
     def advance(self, batch: Batch) -> tuple[float | None, bool]:

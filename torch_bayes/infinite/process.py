@@ -1,0 +1,274 @@
+"""The infinite network, as users meet it."""
+
+import copy
+import warnings
+from typing import Any, Literal, Self, overload
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from .. import names
+from ..batches import Forward
+from ..checks import as_count, as_seed
+from ..fingerprint import Fingerprint
+from ..likelihoods import Likelihood
+from ..names import Names
+from ..prediction import Prediction
+from ..priors import Prior
+from . import tuning
+from .fitting import Posterior, Problem, supported
+from .kernel import Kernel
+from .operations import REGISTERED, LayerRule, Registration
+from .predictive import Fit
+from .tracing import Trace
+from .tuning import Groups, ScaleTuning
+from .variances import Role, Variances, variances_of
+
+
+class InfiniteNetwork:
+    """The Gaussian process that a prior over networks tends to as every hidden layer widens.
+
+    Each layer keeps ω² = fan_in·(its weights' variance) as it is in the prior. The outputs are
+    then independent, with mean zero and a covariance k that is built up layer by layer:
+
+        k(x, x′) ← σ_b² + ω²·E[φ(z)·φ(z′)],   (z, z′) ~ N(0, k)
+
+    The architecture is read from the model's forward pass in eval mode, and its weights' values
+    are never used. Whatever has no rule is refused by name. All work is in float64.
+
+    Args:
+        prior: Of mean zero and finite variance. Biases and first layers must be Gaussian.
+        forward: ``forward(model, x)``, in place of the default call.
+
+    Attributes:
+        prior: As given, until ``optimize_hyperparameters`` replaces it.
+        tuning: What that reported for this fit, or None.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(1, 50), nn.ReLU(), nn.Linear(50, 1))
+        >>> gp = tb.InfiniteNetwork(tb.Prior.width_scaled(model))
+        >>> gp.kernel(torch.ones(1, 1))  # 1 + (1 + 1)/2
+        tensor([[2.0000]], dtype=torch.float64)
+        >>> x = torch.linspace(-1, 1, 20).unsqueeze(1)
+        >>> prediction = gp.fit((x, x.abs()), tb.Gaussian(0.01)).predict(torch.tensor([[0.5]]))
+        >>> round(prediction.mean.item(), 1)
+        0.5
+
+    Neal (1996), "Bayesian learning for neural networks", chapter 2; Lee and others (2018), "Deep
+    neural networks as Gaussian processes".
+    """
+
+    def __init__(self, prior: Prior, *, forward: Forward | None = None) -> None:
+        if not isinstance(prior, Prior):
+            raise TypeError(
+                f"InfiniteNetwork takes a prior, not a {type(prior).__name__}: pass "
+                "tb.Prior.width_scaled(model)."
+            )
+        self.prior, self._kernel = prior, Kernel(Trace(prior.model, forward))
+        self._fit: Fit | None = None
+        self.tuning: ScaleTuning | None = None
+        self._variances()
+
+    def __repr__(self) -> str:
+        if self._fit is None:
+            return "InfiniteNetwork(not fitted)"
+        return f"InfiniteNetwork({self.likelihood}, {len(self._fit.problem.inputs):,} examples)"
+
+    @staticmethod
+    def register(
+        layer: type[nn.Module], rule: LayerRule | None = None, *, gaussian: bool = False
+    ) -> None:
+        """Give a class of parameter-free layers a rule, for processes that are built afterwards.
+
+        Args:
+            layer: The class of an elementwise activation φ.
+            rule: ``rule(layer, covariance, variance1, variance2)`` is E[φ(z)·φ(z′)], elementwise
+                with broadcasting. It is checked against quadrature, which None uses instead.
+            gaussian: Says instead that, once wide, the layer only rescales Gaussian units, as a
+                normalisation does. Its rule is then taken on trust.
+
+        Example:
+            >>> class Square(nn.Module):
+            ...     def forward(self, z):
+            ...         return z * z
+            >>> tb.InfiniteNetwork.register(Square, lambda layer, k, q1, q2: q1 * q2 + 2 * k**2)
+        """
+        if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
+            raise TypeError(f"register takes a class of nn.Module, but got {layer!r}.")
+        if not callable(rule) and (gaussian or rule is not None):
+            raise TypeError("rule must be a function of (layer, covariance, variance1, variance2).")
+        REGISTERED[layer] = Registration(rule, gaussian)
+
+    @property
+    def likelihood(self) -> Likelihood | None:
+        """A copy of ``fit``'s. Setting a Gaussian's ``std`` fits again at the next use."""
+        return None if self._fit is None else self._fit.problem.likelihood
+
+    @property
+    def scales(self) -> dict[str, Any]:
+        """Each parameter's ω or σ_b, in ``Prior.width_scaled``'s terms: a number, or a list."""
+        variances = self._variances().items()
+        fan_ins = {name: self._parameter(name).shape[1:].numel() for name in self._kernel.roles}
+        return {name: (fan_ins[name] * variance).sqrt().tolist() for name, variance in variances}
+
+    @property
+    def jitter(self) -> float:
+        """What was added to the noise's variance because the kernel matrix was singular, or 0."""
+        return self._fitted().posterior.jitter
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Hashes of the data, whatever their order, for ``compare_models``."""
+        return self._problem().fingerprint
+
+    def kernel(self, x1: Any, x2: Any = None) -> Tensor:
+        """The prior covariance of each output, (len(x1), len(x2)) in float64; by default x2 = x1.
+
+        Gradients pass to the inputs, and to any tensors that the prior's scales were made from.
+        """
+        second = None if x2 is None or x2 is x1 else self._kernel.inputs(x2)
+        return self._kernel.matrix(self._kernel.inputs(x1), second, self._variances())
+
+    @torch.inference_mode(False)
+    def fit(self, data: Any, likelihood: Likelihood) -> Self:
+        """Condition on the data, in O(n³) time and O(n²) memory. On an error an earlier fit stays.
+
+        Args:
+            data: The training set, as one batch or an iterable of batches. It is read once.
+            likelihood: ``tb.Gaussian``, which is exact; or ``tb.Categorical`` or ``tb.Bernoulli``,
+                by the Laplace approximation over the logits.
+        """
+        problem = Problem.of(self._kernel, copy.deepcopy(supported(likelihood)), data)
+        self._fit, self.tuning = self._solved(problem), None
+        return self
+
+    def predict(
+        self,
+        x: Any,
+        *,
+        differentiable: bool = False,
+        joint: bool = False,
+        draws: int = 1024,
+        seed: int = 0,
+        batch_size: int | None = None,
+    ) -> Prediction:
+        """The posterior predictive, in the model's float type. For regression the outputs are
+
+            N(k(x, X)·A⁻¹·y,  k(x, x) − k(x, X)·A⁻¹·k(X, x)),   A = k(X, X) + σ²·I
+
+        Args:
+            x: One batch, or an iterable of batches. Targets in it are ignored.
+            differentiable: Whether gradients pass to ``x``.
+            joint: For regression, adds ``covariance`` over the inputs and ``sample_functions``.
+            draws, seed: Class probabilities are an average over so many draws of the logits.
+            batch_size: The most rows to work on at once. None chooses it.
+        """
+        draws, seed, fit = as_count("draws", draws, least=2), as_seed(seed), self._fitted()
+        batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
+        with torch.set_grad_enabled(differentiable):
+            return fit.predict(self._kernel.inputs(x), joint, draws, seed, batch_size)
+
+    @overload
+    def log_evidence(self, *, differentiable: Literal[False] = False) -> float: ...
+    @overload
+    def log_evidence(self, *, differentiable: Literal[True]) -> Tensor: ...
+    def log_evidence(self, *, differentiable: bool = False) -> float | Tensor:
+        """log p(data); for regression Σ log N(y; 0, k(X, X) + σ²·I) over the outputs.
+
+        With ``differentiable``, a tensor with gradients to the prior's scales and to ``std``.
+        """
+        if not differentiable:
+            return self._fitted().posterior.log_evidence.item()
+        problem = self._problem()
+        return _reported(problem.solve(self._variances(), problem.noise())).log_evidence
+
+    def effective_parameters(self) -> float:
+        """γ = Σ λᵢ/(λᵢ + σ²) over the kernel's eigenvalues: how much the data determine."""
+        return self._fitted().posterior.effective_parameters()
+
+    @torch.inference_mode(False)
+    def optimize_hyperparameters(
+        self,
+        *,
+        groups: Groups = "tensor",
+        noise: bool = True,
+        relevance: Names | bool = False,
+        max_iterations: int = 200,
+    ) -> ScaleTuning:
+        """Maximise the evidence by L-BFGS, from the present scales and within 10⁴ times them.
+
+        ``prior`` becomes a new, Gaussian one with the scales found, and the given one is unchanged.
+
+        Args:
+            groups: What shares a factor on its scale: ``"tensor"``, ``"layer"``, ``"all"``, or a
+                dict from labels to names. A parameter in no group keeps its scale.
+            noise: Whether to tune a Gaussian's ``std``: one, or each output's, as it was given.
+            relevance: First layers whose weights get a scale for each input. True is all of them.
+            max_iterations: After this many it warns, and keeps what it has reached.
+        """
+        fit, roles = self._fitted(), self._kernel.roles
+        max_iterations = as_count("max_iterations", max_iterations, least=1)
+        firsts = {name: name for name, role in roles.items() if role is Role.FIRST}
+        chosen = "*" if relevance is True else relevance or ()
+        by_input = {
+            n: self._parameter(n).shape[1] for n in names.matching(chosen, firsts, "relevance")
+        }
+        made = tuning.grouped(groups, {name: name for name in roles})
+        variances, std, found = tuning.tune(
+            fit.problem, made, by_input, fit.variances, fit.std, noise, max_iterations
+        )
+        distributions = dict(self.prior.distributions)
+        for name, variance in variances.items():
+            positions = [1] * (self._parameter(name).ndim - 2) if variance.ndim else []
+            scale = variance.sqrt().reshape([*variance.shape, *positions])
+            distributions[name] = Normal(torch.zeros_like(scale), scale)
+        self.prior = Prior(self.prior.model, distributions)
+        if std is not None:
+            fit.problem.likelihood.std = std.cpu()
+        self._fit, self.tuning = self._solved(fit.problem), found
+        if not found.converged:
+            warnings.warn(
+                f"The scales have not converged in {found.iterations} iterations. Standardise the "
+                "data, raise max_iterations, or call this again to go on. For targets without "
+                "noise, pass noise=False.",
+                stacklevel=3,
+            )
+        return found
+
+    def _parameter(self, name: str) -> Tensor:
+        return self.prior.model.get_parameter(name)
+
+    def _variances(self) -> Variances:
+        return variances_of(self.prior, self._kernel.roles, self._kernel.trace.device)
+
+    def _problem(self) -> Problem:
+        if self._fit is None:
+            raise RuntimeError("This process is not fitted yet: call fit(data, likelihood) first.")
+        return self._fit.problem
+
+    @torch.no_grad()
+    def _fitted(self) -> Fit:
+        """The fit, made anew if the prior's scales or the noise have changed since."""
+        problem = self._problem()
+        if self._fit is None or not self._fit.is_at(self._variances(), problem.noise()):
+            self._fit, self.tuning = self._solved(problem), None
+        return self._fit
+
+    @torch.inference_mode(False)  # Or gradients could never pass through the result.
+    @torch.no_grad()
+    def _solved(self, problem: Problem) -> Fit:
+        variances, std = self._variances(), problem.noise()
+        std = None if std is None else std.clone()
+        return Fit(problem, variances, std, _reported(problem.solve(variances, std)))
+
+
+def _reported(posterior: Posterior) -> Posterior:
+    if posterior.jitter:
+        warnings.warn(
+            f"The kernel matrix is singular at this noise level, so a jitter of "
+            f"{posterior.jitter:.2g} was added to the noise's variance. Raise std, or remove "
+            "duplicate inputs.",
+            stacklevel=2,
+        )
+    return posterior

@@ -1,0 +1,136 @@
+"""Records what a model's forward pass does, on a private copy, with ``torch.fx``."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..batches import Forward, device_of
+from ..copies import private_copy
+from ..priors import FractionalTanh
+from .operations import known_class
+
+PROBE_ROWS = 3
+
+
+class Trace:
+    """The model's operations in eval mode, in order."""
+
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        self.root = _Root(private_copy(model), forward).eval()
+        self.device = device_of(model) or torch.device("cpu")
+        self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
+        self.buffers = dict(self.root.named_buffers(remove_duplicate=False))
+        _refuse_hooks(self.root.model)
+        tracer = _Tracer()
+        try:
+            self.graph = tracer.trace(self.root)
+        except Exception as error:
+            path = next(reversed(tracer.module_stack), "model")
+            raise ValueError(
+                f"InfiniteNetwork cannot follow the forward pass of {self._layer(path)}: "
+                f"{str(error).rstrip('.')}. It must take one tensor, and not branch on its values "
+                "or its shape."
+            ) from error
+
+    def module(self, node: fx.Node) -> nn.Module:
+        return self.root.get_submodule(str(node.target))
+
+    def describe(self, node: fx.Node) -> str:
+        """The user's name for a node."""
+        if node.op == "call_module":
+            return self._layer(str(node.target))
+        inside = self._layer(next(reversed(node.meta.get("nn_module_stack") or ["model"])))
+        if node.op == "get_attr":
+            name = str(node.target)
+            tensor = f"the tensor {name[6:]}" if name.startswith("model.") else "a loose tensor"
+            return f"{tensor}, as used directly in {inside},"
+        target = node.args[1] if node.target is getattr else node.target
+        return f"{getattr(target, '__name__', target)} in {inside}"
+
+    def shapes(self, shape: torch.Size) -> dict[fx.Node, torch.Size]:
+        """Of each tensor in the pass, for ``PROBE_ROWS`` inputs of this shape."""
+        interpreter = fx.Interpreter(self.root, garbage_collect_values=False, graph=self.graph)
+        interpreter.extra_traceback = False
+        try:
+            with torch.no_grad():
+                x = torch.ones(PROBE_ROWS, *shape, dtype=self.dtype, device=self.device)
+                interpreter.run(x)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ValueError(
+                f"The model does not take inputs of shape {('n', *shape)}: {error}. Examples lie "
+                "on the first axis, and a single feature needs an axis of its own."
+            ) from error
+        return {node: v.shape for node, v in interpreter.env.items() if isinstance(v, Tensor)}
+
+    def _layer(self, path: str) -> str:
+        path = path.partition("@")[0]  # fx numbers the calls of a module that is used again.
+        return _layer_name(path[6:], self.root.get_submodule(path))
+
+
+class _Root(nn.Module):
+    """fx always looks inside the root, even if that is a bare Linear layer."""
+
+    def __init__(self, model: nn.Module, call: Forward | None) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(x) if self.call is None else self.call(self.model, x)
+
+
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[fx.Proxy, Any], fx.Proxy]:
+    return lambda self, other: self.tracer.create_proxy(
+        "call_function", operation, (self, other), {}
+    )
+
+
+class _Proxy(fx.Proxy):
+    """fx itself records h += g as h + g, though it changes every other name for h."""
+
+    __iadd__, __isub__ = _in_place(operator.iadd), _in_place(operator.isub)
+    __imul__, __itruediv__ = _in_place(operator.imul), _in_place(operator.itruediv)
+    __ipow__ = _in_place(operator.ipow)
+
+    def __len__(self) -> int:
+        raise TypeError("write x.size(0) in place of len(x)")
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        is_known = known_class(m) is not None or isinstance(m, FractionalTanh)
+        return is_known or super().is_leaf_module(m, module_qualified_name)
+
+
+def _layer_name(path: str, module: nn.Module) -> str:
+    return f"{f'layer {path!r}' if path else 'the model'} ({type(module).__name__})"
+
+
+def _refuse_hooks(model: nn.Module) -> None:
+    every = nn.modules.module
+    places: list[tuple[str, Any]] = [
+        ("every module", register)
+        for register in (every.register_module_forward_pre_hook, every.register_module_forward_hook)
+    ]
+    own = (
+        (_layer_name(path, module), register)
+        for path, module in model.named_modules()
+        for register in (module.register_forward_pre_hook, module.register_forward_hook)
+    )
+    for name, register in itertools.chain(places, own):
+        # A handle is the only public way to a module's hooks.
+        with register(lambda *_: None) as handle:
+            hooks = len(handle.hooks_dict_ref()) - 1
+        if hooks:
+            raise ValueError(
+                f"There is a forward hook on {name}, and InfiniteNetwork cannot tell what it "
+                "changes. Remove the hook, or the pruning or normalisation that added it."
+            )
