@@ -16,9 +16,9 @@ def test_the_gallery_turns_brownian_and_gaussian(tmp_path):
     assert kurtosis[0] > 0.5 > abs(kurtosis[-1])
 
 
-def test_a_wider_network_is_nearer_to_the_process(tmp_path):
-    results = run_recipe("gp-vs-network", tmp_path, "--widths", 1, 100, "--draws", 50, plots=2)
-    (narrow, wide), process = results["networks"], results["process"]
-    assert wide["gap_to_process"] < narrow["gap_to_process"] / 3
-    assert wide["test_log_likelihood"] > narrow["test_log_likelihood"]
+def test_a_wide_network_is_near_to_the_process_and_does_not_overfit(tmp_path):
+    results = run_recipe("gp-vs-network", tmp_path, "--widths", 100, "--draws", 100, plots=2)
+    [wide], process = results["networks"], results["process"]
+    assert wide["gap_to_process"] < 0.1  # Of functions whose sd is about 1.
+    assert wide["test_rmse"] < wide["least_squares_test_rmse"]
     assert wide["log_evidence"] == pytest.approx(process["log_evidence"], abs=1)

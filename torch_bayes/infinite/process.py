@@ -48,8 +48,8 @@ class InfiniteNetwork:
     Example:
         >>> model = nn.Sequential(nn.Linear(1, 50), nn.ReLU(), nn.Linear(50, 1))
         >>> gp = tb.InfiniteNetwork(tb.Prior.width_scaled(model))
-        >>> gp.kernel(torch.ones(1, 1))  # 1 + (1 + 1)/2
-        tensor([[2.0000]], dtype=torch.float64)
+        >>> round(gp.kernel(torch.ones(1, 1)).item(), 9)  # 1 + (1 + 1)/2
+        2.0
         >>> x = torch.linspace(-1, 1, 20).unsqueeze(1)
         >>> prediction = gp.fit((x, x.abs()), tb.Gaussian(0.01)).predict(torch.tensor([[0.5]]))
         >>> round(prediction.mean.item(), 1)
