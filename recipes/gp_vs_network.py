@@ -47,7 +47,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_out_and_seed(parser, "gp-vs-network")
     kind, text = number(int, 1, below=10**5), f"(default: {' '.join(map(str, WIDTHS))})"
     parser.add_argument("--widths", type=kind, nargs="+", default=WIDTHS, help=text)
-    text = "of HMC at each width; the other work grows with it (default: 1000)"
+    text = "of HMC at each width; the evidence's draws grow with it (default: 1000)"
     parser.add_argument("--draws", type=number(int, 20), default=1000, help=text)
 
 
@@ -64,7 +64,7 @@ def run(flags: dict[str, Any]) -> None:
     print(f"{'gap to limit':>14}{'RMSE, no prior':>16}")
     for width in sorted(set(flags["widths"])):
         samples = hmc_samples(Network(width), likelihood, train, 1.0, draws, 30)
-        fitted, curve = least_squares(Network(width), train, 5 * draws), samples.predict(GRID)
+        fitted, curve = least_squares(Network(width), train), samples.predict(GRID)
         plain = score(tb.predict(fitted, test[0], likelihood), test[1])
         networks = draws * max(5, 500 // width)
         evidence, error = finite_log_evidence(Network(width), train, NOISE, networks)
@@ -90,11 +90,11 @@ def wave(points: int) -> Data:
     return x, (4 * x).sin() + NOISE * torch.randn(points, 1)
 
 
-def least_squares(model: Network, data: Data, steps: int) -> Network:
+def least_squares(model: Network, data: Data) -> Network:
     """The same network trained without its prior, from one of that prior's draws."""
     model.load_state_dict(model.prior().sample(1)[0])
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
-    for _ in range(steps):
+    for _ in range(5000):
         optimizer.zero_grad()
         (model(data[0]) - data[1]).square().mean().backward()
         optimizer.step()

@@ -16,9 +16,10 @@ def test_the_gallery_turns_brownian_and_gaussian(tmp_path):
     assert kurtosis[0] > 0.5 > abs(kurtosis[-1])
 
 
+@pytest.mark.slow
 def test_a_wide_network_is_near_to_the_process_and_does_not_overfit(tmp_path):
-    results = run_recipe("gp-vs-network", tmp_path, "--widths", 100, "--draws", 100, plots=2)
-    [wide], process = results["networks"], results["process"]
-    assert wide["gap_to_process"] < 0.1  # Of functions whose sd is about 1.
-    assert wide["test_rmse"] < wide["least_squares_test_rmse"]
+    results = run_recipe("gp-vs-network", tmp_path, "--widths", 1, 100, plots=2)
+    (narrow, wide), process = results["networks"], results["process"]
+    assert wide["gap_to_process"] < 0.1 < narrow["gap_to_process"]  # The functions' sd is about 1.
+    assert wide["test_rmse"] < min(wide["least_squares_test_rmse"], narrow["test_rmse"])
     assert wide["log_evidence"] == pytest.approx(process["log_evidence"], abs=1)
