@@ -26,6 +26,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/laplace_speed.py
 	$(BIN)/python benchmarks/laplace_memory.py
 	$(BIN)/python benchmarks/hmc_speed.py
+	$(BIN)/python benchmarks/infinite_speed.py
 
 # Needs an NVIDIA GPU: the tests that otherwise skip, and the timings beside JAX.
 JAX ?= jax[cuda13]

@@ -7,7 +7,16 @@ from collections.abc import Sequence
 
 import torch_bayes as tb
 
-from . import cubic, exploration, laplace, mnist, robot_arm, toy_classification
+from . import (
+    cubic,
+    exploration,
+    gp_vs_network,
+    laplace,
+    mnist,
+    priors,
+    robot_arm,
+    toy_classification,
+)
 from .errors import UsageError
 
 RECIPES = {
@@ -17,6 +26,8 @@ RECIPES = {
     "cubic": cubic,
     "exploration": exploration,
     "toy-classification": toy_classification,
+    "priors": priors,
+    "gp-vs-network": gp_vs_network,
 }
 _EXTRAS = ("matplotlib", "mlxtend", "sklearn")
 

@@ -17,15 +17,19 @@ LAYERS = [
         "names",
         "targets",
         "batches",
+        "examples",
+        "fingerprint",
         "randomness",
         "feed",
         "files",
         "checkpoints",
         "prediction",
     ],
-    *["gaussian_prediction", "likelihoods", "predicting", "kernels", "samples", "priors"],
-    *["samplers", "laplace", "diagnostics", "running", "distillation", "__init__"],
+    *["gaussian_prediction", "likelihoods", "logits", "predicting", "kernels", "samples", "copies"],
+    *["priors", "samplers", "laplace", "infinite", "comparison", "diagnostics", "running"],
+    *["distillation", "__init__"],
 ]
+STRANGERS = {"samplers", "laplace", "infinite"}  # None of these knows another.
 
 
 def imports(path, package):
@@ -45,6 +49,7 @@ def test_imports_run_one_way(layer):
         names = imports(path, ".".join(path.parent.relative_to(ROOT).parts))
         used = {name.split(".")[1] for name in names if name.startswith("torch_bayes.")}
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+        assert layer not in STRANGERS or used & STRANGERS <= {layer}, path
 
 
 def test_recipes_use_the_public_api_alone():

@@ -2,13 +2,15 @@
 
 from .checkpoints import load_checkpoint, save_checkpoint
 from .checks import DivergenceError
+from .comparison import Comparison, compare_models
 from .diagnostics import Calibration, calibration
 from .distillation import Distiller, MixedPairs, NoisyInputs, UniformBox, UnlabelledInputs
-from .laplace import Comparison, Evidence, Laplace, Tuning, compare_models, train_with_evidence
+from .infinite import InfiniteNetwork
+from .laplace import Evidence, Laplace, Tuning, train_with_evidence
 from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 from .predicting import predict
 from .prediction import Prediction
-from .priors import Prior
+from .priors import Erf, FractionalStep, FractionalTanh, Prior, Stable, Step
 from .running import sample
 from .samplers import (
     HMC,
@@ -39,10 +41,14 @@ __all__ = [
     "Comparison",
     "Distiller",
     "DivergenceError",
+    "Erf",
     "Evidence",
+    "FractionalStep",
+    "FractionalTanh",
     "Gaussian",
     "Gibbs",
     "HeteroscedasticGaussian",
+    "InfiniteNetwork",
     "Laplace",
     "Likelihood",
     "MixedPairs",
@@ -54,6 +60,8 @@ __all__ = [
     "RunningAverage",
     "Sampler",
     "Samples",
+    "Stable",
+    "Step",
     "SubsampledMetropolis",
     "Transition",
     "Tuning",
