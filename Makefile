@@ -26,16 +26,22 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/laplace_speed.py
 	$(BIN)/python benchmarks/laplace_memory.py
 	$(BIN)/python benchmarks/hmc_speed.py
+	$(BIN)/python benchmarks/hmc_memory.py
+	$(BIN)/python benchmarks/hmc_chains.py
+	$(BIN)/python benchmarks/sgld_chains.py
 	$(BIN)/python benchmarks/infinite_speed.py
 
-# Needs an NVIDIA GPU: the tests that otherwise skip, and the timings beside JAX.
+# Needs an NVIDIA GPU: the tests that otherwise skip, the timings, and the paper's MNIST table.
 JAX ?= jax[cuda13]
+DATA ?= data
 gpu: $(READY)
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]" "$(JAX)"
 	$(BIN)/pytest $(ARGS)
 	$(BIN)/python benchmarks/gpu_update.py
-	$(BIN)/python benchmarks/gpu_chains.py
+	$(BIN)/python benchmarks/sgld_chains.py --device cuda
+	$(BIN)/python benchmarks/hmc_chains.py --device cuda
+	$(BIN)/torch-bayes mnist --preset paper --device cuda --data $(DATA) --download
 
 # An environment holds absolute paths, so one that was moved, or lost its Python, is stale too.
 ifneq ($(shell $(BIN)/python -c "print(open('$(READY)').read().strip())" 2>/dev/null),$(CURDIR))

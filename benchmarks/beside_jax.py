@@ -10,10 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# Cold caches, so that compiling is timed in full; and JAX must leave torch some memory.
+# Cold caches, so that the first case pays for compiling in full. JAX must leave torch some memory.
 CACHE = tempfile.TemporaryDirectory()
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = CACHE.name
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_NUM_CPU_DEVICES"] = str(os.cpu_count())
 
 import jax  # noqa: E402
 import torch  # noqa: E402
@@ -24,7 +25,7 @@ LAPS = 7
 
 
 class Timing(NamedTuple):
-    """A step's time in the median lap, and all the time before the first lap."""
+    """A step's time in the median lap, and what came before the laps, less any steps."""
 
     microseconds: float
     seconds_to_set_up: float
@@ -47,9 +48,10 @@ def parse(description: str, cases: dict[str, list[str]]) -> argparse.Namespace:
     return flags
 
 
-def _timing(start: float, marks: list[float], lap: int) -> Timing:
+def _timing(start: float, marks: list[float], lap: int, early_laps: int) -> Timing:
     laps = sorted(later - earlier for earlier, later in itertools.pairwise(marks))
-    return Timing(1e6 * laps[len(laps) // 2] / lap, marks[0] - start)
+    median = laps[len(laps) // 2]
+    return Timing(1e6 * median / lap, max(0, marks[0] - start - early_laps * median))
 
 
 def _megabytes(device: str, peak: bool) -> float:
@@ -86,7 +88,7 @@ def time_ours(lap: int, device: str, model: torch.nn.Module, *rest: Any, **optio
         progress=False,
         **options,
     )
-    timing = _timing(start, list(marks.values()), lap)
+    timing = _timing(start, list(marks.values()), lap, 2)
     return timing._replace(megabytes=_megabytes(device, True) - before)
 
 
@@ -95,4 +97,4 @@ def time_jax(lap: int, run_lap: Callable[[Any, int], Any], state: Any) -> Timing
     for index in range(1 + LAPS):
         state = jax.block_until_ready(run_lap(state, index))
         marks.append(time.perf_counter())
-    return _timing(start, marks, lap)
+    return _timing(start, marks, lap, 1)

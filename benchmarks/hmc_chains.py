@@ -1,7 +1,7 @@
 """Times a leapfrog step of ``tb.sample``'s HMC beside NumPyro's, in whole transitions of 50.
 
-The network is 13-H-1 with tanh, on 455 made-up rows. NumPyro runs one chain alone, and all the
-chains under ``vmap``; the speed is against the quicker of the two, for each chain.
+The network is 13-H-1 with tanh, on 455 made-up rows. NumPyro runs one chain alone, all the
+chains under ``vmap``, and on the CPU also an equal share of them on each core.
 """
 
 from beside_jax import Timing, parse, time_jax, time_ours  # isort: skip
@@ -16,7 +16,7 @@ import torch_bayes as tb
 
 ROWS, NOISE, LEAPFROG, STEP = 455, 0.5, 50, 1e-3
 # Hidden widths and chains. The last two have ten times the chains or the weights.
-CASES = {"cpu": ["50x1", "50x4", "50x40", "500x4"], "cuda": ["50x1", "50x4", "50x40", "500x4"]}
+CASES = dict.fromkeys(("cpu", "cuda"), ("50x1", "50x4", "50x40", "500x4"))
 
 
 def problem(width: int) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
@@ -37,7 +37,7 @@ def ours(width: int, chains: int, lap: int, device: str) -> Timing:
     return time_ours(lap, device, model, tb.Gaussian(NOISE), (x, y), **options)
 
 
-def numpyros(width: int, chains: int, lap: int) -> Timing:
+def numpyros(width: int, chains: int, lap: int, cores: int = 1) -> Timing:
     model, x, y = problem(width)
     x, y = jnp.asarray(x.numpy()), jnp.asarray(y.numpy())
 
@@ -56,35 +56,29 @@ def numpyros(width: int, chains: int, lap: int) -> Timing:
     if chains > 1:
         state, run = jax.tree.map(lambda leaf: jnp.stack([leaf] * chains), state), jax.vmap(run)
         state = state._replace(rng_key=jax.random.split(jax.random.key(0), chains))
-    compiled = jax.jit(run)
+    if cores > 1:
+        state = jax.tree.map(lambda leaf: leaf.reshape(cores, -1, *leaf.shape[1:]), state)
+    compiled = jax.pmap(run) if cores > 1 else jax.jit(run)
     return time_jax(lap, lambda state, _: compiled(state), state)
 
 
 def main() -> None:
     flags = parse(__doc__, CASES)
-    row = "{:<8}{:>8}{:>15}{:>17}{:>7}{:>11}{:>12}{:>10}".format
+    row = "{:<8}{:>7}{:>16}{:>9}{:>9}{:>11}{:>11}{:>10}".format
+    cores = len(jax.devices("cpu")) if flags.device == "cpu" else 1
     print("µs for a leapfrog step of one chain")
     print(
-        row(
-            "",
-            "ours",
-            "NumPyro alone",
-            "NumPyro batched",
-            "speed",
-            "set-up, s",
-            "theirs, s",
-            "ours, MB",
-        )
+        row("", "ours", "NumPyro: alone", "vmap", "by core", "set-up, s", "theirs, s", "ours, MB")
     )
     for width, chains in flags.cases:
-        lap = 10 if flags.device == "cpu" and width * chains > 1000 else 40
+        lap = 5 if flags.device == "cpu" and width * chains > 1000 else 30
         own, batched = ours(width, chains, lap, flags.device), numpyros(width, chains, lap)
         alone = numpyros(width, 1, lap) if chains > 1 else batched
-        counts = zip((own, alone, batched), (chains, 1, chains), strict=True)
-        times = [timing.microseconds / LEAPFROG / count for timing, count in counts]
+        spread = numpyros(width, chains, lap, cores) if cores > 1 and chains % cores == 0 else None
+        counts = zip((own, alone, batched, spread), (chains, 1, chains, chains), strict=True)
+        times = (f"{t.microseconds / LEAPFROG / count:.0f}" if t else "" for t, count in counts)
         set_ups = (f"{timing.seconds_to_set_up:.1f}" for timing in (own, batched))
-        cells = (*(f"{each:.1f}" for each in times), f"{min(times[1:]) / times[0]:.2f}", *set_ups)
-        print(row(f"{width}x{chains}", *cells, f"{own.megabytes:.0f}"), flush=True)
+        print(row(f"{width}x{chains}", *times, *set_ups, f"{own.megabytes:.0f}"), flush=True)
 
 
 if __name__ == "__main__":

@@ -174,11 +174,11 @@ def test_a_diverged_chain_is_named_and_spoils_no_other(run, traced, device, tmp_
             **options,
         )
 
-    with pytest.warns(RuntimeWarning, match="chain 1 by step 4"):
+    with pytest.warns(RuntimeWarning, match="chain 1 by step 3"):
         samples = cubic([0.5, 4.0, -0.5], directory=tmp_path)
     assert samples.chains == 12 * [0] + 12 * [2]
     assert_same_bits(samples.stack()["weight"], cubic([0.5, 0.0, -0.5]).stack()["weight"][::2])
-    with pytest.warns(RuntimeWarning, match="chain 1 by step 4"):
+    with pytest.warns(RuntimeWarning, match="chain 1 by step 3"):
         assert len(cubic([0.5, 4.0, -0.5], directory=tmp_path, steps=13)) == 26
     with pytest.raises(tb.DivergenceError, match="All 2 chains are lost"):
         cubic([4.0, -4.0])
@@ -313,11 +313,9 @@ def test_a_pruned_model_is_left_as_it_was(run, traced):
     assert model[0].weight is weight
 
 
-def test_inference_mode_changes_nothing(run):
-    model = mlp()
-    with torch.inference_mode():
-        samples = run(model)
-    assert_same_bits(samples.stack(), run(model).stack())
+def test_inference_mode_is_refused(run):
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="outside inference_mode"):
+        run(mlp())
 
 
 def test_a_likelihood_that_checks_its_arguments_survives_a_lost_chain(run, traced):

@@ -111,7 +111,7 @@ class Prior:
             value = param.to(_device_for(distribution, param))
             inside = _support(distribution).check(value).all()
             if not is_readable(value):  # A batched or traced step cannot branch.
-                with _unvalidated():
+                with unvalidated():
                     total = distribution.log_prob(value).sum()
                 terms.append(total.where(inside, -math.inf).to(param.device))
             elif inside:
@@ -183,7 +183,7 @@ class Prior:
 
 
 @contextlib.contextmanager
-def _unvalidated() -> Iterator[None]:
+def unvalidated() -> Iterator[None]:
     """Distributions look at their arguments unless torch's one switch for all of them is off."""
     try:
         Normal(0.0, -1.0)

@@ -72,7 +72,7 @@ class Chains:
         return (~(extremes.float().abs() < _RUNAWAY).all(0)).nonzero().flatten().tolist()
 
     def probe(self) -> float | None:
-        """The first chain's loss on ``example`` in eval mode; None unless it is a repeatable one."""
+        """The first chain's loss on ``example`` in eval mode; None unless that is repeatable."""
         if self.example is None or 0 in self.diverged():
             return None
         weights, buffers = self.own_tensors(0)

@@ -12,7 +12,7 @@ from ..checks import as_count, as_seed
 from ..files import PathLike
 from ..likelihoods import Likelihood, checked_likelihood
 from ..priors import Prior
-from ..priors import _unvalidated as unvalidated
+from ..priors.prior import unvalidated
 from ..randomness import seeded
 from ..samples import Samples
 from ..samples.collecting import next_draw
@@ -107,6 +107,8 @@ def sample(
     steps, chains = as_count("steps", steps, least=1), as_count("chains", chains, least=1)
     burn_in, every = as_count("burn_in", burn_in), as_count("every", every, least=1)
     batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError("Sampling needs gradients: call tb.sample outside inference_mode().")
     subject = Subject(model, checked_likelihood(likelihood))
     samples = Samples(model, likelihood, directory=directory, forward=forward)
     checkpoint = Checkpoint(directory, holds_draws=len(samples) > 0)
@@ -120,7 +122,7 @@ def sample(
         penalty = functools.partial(prior.penalty, template.num_data)
     loss = Loss(model, likelihood, forward, penalty)
     level = level_for(compile, steps * _evaluations_a_step(template))
-    with keeping_attributes(model), torch.inference_mode(False):
+    with keeping_attributes(model):
         batched, feeds = assembled(
             subject, template, loss, data, batch_size, chains, init, seed, level, compile is True
         )

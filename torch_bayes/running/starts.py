@@ -1,14 +1,14 @@
 """Where each chain starts."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from ..batches import device_of
+from ..copies import private_copy
 from ..randomness import seeded
 from ..samplers import groups
 from ..samples.snapshots import Snapshot, Subject
@@ -36,7 +36,10 @@ def starts(
                     stacks[name][chain] = distribution.expand(shape).sample()
         return stacks
 
-    start, scratch = _starter(subject, names, init, chains, seed), copy.deepcopy(subject)
+    start, scratch = (
+        _starter(subject, names, init, chains, seed),
+        cast(Subject, private_copy(subject)),
+    )
     for chain in range(chains):
         start(scratch, chain)
         for name, tensor in scratch.members().items():
