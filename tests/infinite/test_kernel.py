@@ -94,6 +94,15 @@ def test_duplicates_are_exact_at_depth(kind):
         exactly(found.flip(1).diagonal(), 1 + 1.4**2)
 
 
+@pytest.mark.parametrize("kind", [tb.Erf, nn.Tanh, nn.Sigmoid, nn.Hardtanh])
+def test_duplicates_stay_together_in_a_chaotic_network(kind):
+    x = doubles(6, 300)
+    gp = limit(stack(*[kind()] * 20, inputs=300), weight_std=100.0, bias_std=0.1)
+    found = gp.kernel(x)
+    # At this depth the variance has forgotten the input, so zero gives it without any rounding.
+    exactly(found.diagonal() / gp.kernel(0 * x[:1]), 1, 1e-12)
+
+
 def test_the_diagonal_is_exact_through_more_layers_than_python_can_recurse():
     gp, x = limit(stack(*[nn.ReLU()] * 510, bias=False), weight_std=2**0.5), doubles(3, 2)
     exactly(gp.kernel(x).diagonal(), x.square().sum(1), 1e-11)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .moments import PARALLEL, Moments, correlation_of, std_of
+from .moments import PARALLEL, Moments, correlation_of, duplicates_in, kept_together, std_of
 
 Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From the covariance and the two variances, which broadcast to it, to E[φ(z)·φ(z′)]."""
@@ -19,9 +19,8 @@ Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def by_rule(rule: Rule, moments: Moments) -> Moments:
     cross, first, second = moments
-    return Moments(
-        rule(cross, first, second), rule(first, first, first), rule(second, second, second)
-    )
+    squares = rule(first, first, first), rule(second, second, second)
+    return kept_together(duplicates_in(moments), Moments(rule(cross, first, second), *squares))
 
 
 def rectifier(slope: float, moments: Moments) -> Moments:

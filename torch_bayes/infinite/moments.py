@@ -46,6 +46,17 @@ def inverse_of(std: Tensor) -> Tensor:
     return std.where(std > 0, torch.inf).reciprocal()
 
 
+def duplicates_in(moments: Moments) -> Tensor:
+    """The pairs for which E[(h(x) − h(x′))²] is zero but for rounding."""
+    return moments.cross >= PARALLEL / 2 * (moments.first + moments.second)
+
+
+def kept_together(duplicates: Tensor, moments: Moments) -> Moments:
+    """Makes these pairs exact. Steep units would magnify their rounding at every layer."""
+    cross, first, second = moments
+    return Moments(torch.where(duplicates, std_of(first) * std_of(second), cross), first, second)
+
+
 def correlation_of(cross: Tensor, first_std: Tensor, second_std: Tensor) -> Tensor:
     """Clamped to ±``PARALLEL``, where it is stationary and so has no gradient."""
     return (cross * inverse_of(first_std) * inverse_of(second_std)).clamp(-PARALLEL, PARALLEL)

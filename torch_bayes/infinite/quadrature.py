@@ -23,7 +23,15 @@ from torch.special import ndtri
 from torch.utils.checkpoint import checkpoint
 
 from .kinks import find_kinks
-from .moments import PARALLEL, Function, Moments, correlation_of, inverse_of, std_of
+from .moments import (
+    Function,
+    Moments,
+    correlation_of,
+    duplicates_in,
+    inverse_of,
+    kept_together,
+    std_of,
+)
 
 _TOLERANCE = 1e-8  # Of the series, as a share of √(E[φ(z)²]·E[φ(z′)²]).
 _TROUBLING = 1e-5
@@ -67,7 +75,7 @@ class Quadrature:
         nodes, weights, values = self._sampled(std, self.grid)
         square = (weights * values.square()).sum(-1)
         self._check(std, square, Grid(1.3 * self.grid.step, self.grid.reach - 0.2))
-        same = (rho == PARALLEL) & torch.isclose(first_std, second_std, rtol=1e-13, atol=0)
+        same = duplicates_in(moments)
 
         series, terms = _hermite_coefficients(nodes, weights * values), list[Tensor]()
         power = rho.detach() ** 8 * ~same
@@ -88,8 +96,7 @@ class Quadrature:
             self._check(std, square, _COARSE)
             stds = [each.expand_as(rho)[hard] for each in (first_std, second_std)]
             cross = cross.masked_scatter(hard, self._hard_pairs(rho[hard], *stds))
-        cross = torch.where(same, torch.mul(*map(std_of, squares)), cross)
-        return Moments(cross, *squares)
+        return kept_together(same, Moments(cross, *squares))
 
     def mean(self, variance: Tensor) -> Tensor:
         _, weights, values = self._sampled(std_of(variance), self.grid)
