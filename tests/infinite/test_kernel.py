@@ -72,7 +72,7 @@ def test_each_rule_is_the_gaussian_integral(kind):
 @pytest.mark.parametrize("scale", [0.1, 3, 100])
 def test_quadrature_agrees_with_the_closed_forms(unit, scale):
     x = scale * doubles(8, 2)
-    hidden = nn.Sequential(applying(lambda z: z + 0), unit)  # The reader no longer sees a Gaussian.
+    hidden = nn.Sequential(applying(lambda z: z**1), unit)  # The reader no longer sees a Gaussian.
     exact = unit_kernel(unit, x)
     exactly(unit_kernel(hidden, x) / exact.max(), exact / exact.max(), 1e-6)
 
@@ -160,6 +160,36 @@ def test_an_integral_that_cannot_be_trusted_is_reported():
     exactly(unit_kernel(applying(torch.sin), x)[0, 1], math.exp(-0.75) * math.sinh(0.5), 1e-8)
     with pytest.warns(UserWarning, match=r"quadrature for sin in layer '1'.*oscillates"):
         unit_kernel(applying(torch.sin), 100 * x)
+    with pytest.warns(UserWarning, match="quadrature for sign"):  # Too far out to be found.
+        unit_kernel(applying(lambda z: (z - 40).sign()), 50 * x)
+
+
+def test_too_large_a_quadrature_is_refused(small_memory):
+    with pytest.raises(MemoryError, match=r"quadrature for layer '1' \(GELU\) would take"):
+        unit_kernel(nn.GELU(), doubles(20, 2))
+
+
+def test_a_multiple_stays_gaussian_however_it_is_spelt():
+    x, model = doubles(4, 2), stack(nn.ReLU())
+    for function, factor in [
+        (lambda z: z + z, 4),
+        (lambda z: sum([z]), 1),
+        (lambda z: 0 - z.double(), 1),
+        (lambda z: torch.sub(z, z, alpha=4), 9),
+    ]:
+        found = limit(nn.Sequential(model, applying(function))).kernel(x)
+        exactly(found, factor * limit(model).kernel(x))
+
+
+def test_widths_are_those_of_weights_that_were_replaced():
+    def network(channels, size):
+        first, last = nn.Conv1d(1, channels, size), nn.Linear(channels * (6 - size), 1)
+        return nn.Sequential(first, nn.ReLU(), nn.Conv1d(channels, channels, 1), nn.Flatten(), last)
+
+    model, other, x = network(4, 2), network(9, 3), doubles(3, 1, 5)
+    for index in (0, 2, 4):
+        model[index].weight, model[index].bias = other[index].weight, other[index].bias
+    exactly(limit(model).kernel(x), limit(other).kernel(x))
 
 
 @needs_cuda

@@ -205,6 +205,15 @@ def test_a_changed_noise_or_scale_is_never_stale():
         scale *= 2
 
 
+def test_a_changed_noise_is_no_longer_charged_as_tuned():
+    x = doubles(20, 2)
+    gp = limit(nn.Linear(2, 1)).fit((x, x[:, 0] + doubles(20)), tb.Gaussian(1.0))
+    gp.optimize_hyperparameters()
+    assert tb.compare_models({"tuned": gp})[0].hyperparameters < 0
+    gp.likelihood.std = 0.5
+    assert tb.compare_models({"set": gp})[0].hyperparameters == 0
+
+
 def test_a_fitted_process_can_be_copied():
     x = doubles(5, 2)
     gp = process(unit=nn.GELU).fit((x, x[:, 0]), tb.Gaussian(1.0))
@@ -243,6 +252,17 @@ def test_jitter_is_reported():
     close(gp.predict(x).mean, x[:, :1], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("std", [1e-7, 1e-9])
+def test_functions_keep_their_spread_beside_points_without_noise(std):
+    x, grid = (torch.linspace(-end, end, n).double()[:, None] for end, n in ((1, 15), (3, 61)))
+    gp = limit(stack(nn.ReLU(), inputs=1).double(), weight_std=2.0)
+    gp.fit((x, (3 * x).sin()), tb.Gaussian(std))
+    with pytest.warns(UserWarning, match=r"predictive covariance.*a jitter of up to \d"):
+        found = gp.predict(torch.cat([x, x, grid]), joint=True)
+    far = (found.sample_functions(4000) - found.mean)[:, -1]
+    assert_within_error(far.square() / gp.predict(grid[-1:]).epistemic_variance, 1, resolves=0.3)
+
+
 def test_too_large_a_matrix_is_refused_before_it_is_made(small_memory, monkeypatch):
     x = doubles(200, 2)
     gp = process(2).fit((x[:5], x[:5]), tb.Gaussian(1.0))
@@ -275,6 +295,8 @@ MISTAKES = {
     "There are no data": lambda gp: gp.fit([], tb.Gaussian(1)),
     "as one tensor": lambda gp: gp.predict({"x": X}),
     "is for regression": lambda gp: gp.predict(X, joint=True),
+    "one example a row": lambda gp: gp.fit([(X, X[:3]), (X[:3], X)], tb.Gaussian(1)),
+    "For another model": lambda gp: setattr(gp, "prior", process(2).prior),
     "groups must be": lambda gp: gp.optimize_hyperparameters(groups="each"),
     "overflows": lambda gp: limit(stack(*[nn.ReLU()] * 9), weight_std=1e30).kernel(X),
 }

@@ -1,5 +1,7 @@
 """What the reader cannot prove that it understands, it refuses by name."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -49,6 +51,21 @@ class Wave(nn.Module):
         return torch.where(z > 0, z, 0.3 * z)
 
 
+class AlwaysDropping(nn.Sequential):
+    def train(self, mode=True):
+        super().train(True)
+
+
+class InPlace(nn.Module):
+    def forward(self, z):
+        return z.relu_()
+
+
+def zeroed(model):
+    nn.init.zeros_(model[-1].weight)
+    return model
+
+
 @pytest.fixture(autouse=True)
 def _own_rules():
     yield
@@ -70,6 +87,11 @@ REFUSED = {
     r"mean in layer '1'": stack(applying(lambda z: z - z.mean(0))),
     r"a loose tensor": stack(applying(lambda z: z + torch.randn(4))),
     r"stays random": stack(applying(functional.dropout)),
+    r"\(Dropout\) stays random": stack(AlwaysDropping(nn.Dropout())),
+    r"\(RReLU\) stays random": stack(AlwaysDropping(nn.RReLU())),
+    r"what its trace shows": zeroed(
+        stack(applying(lambda z: z.relu() if torch.is_tensor(z) else z))
+    ),
     r"a tensor's size": stack(applying(lambda z: z / z.size(1))),
     r"mixes examples": stack(applying(lambda z: z.view(4, -1).view(-1, 4))),
     r"into positions": stack(applying(lambda z: z.view(-1, 2, 2).flatten(1))),
@@ -154,6 +176,23 @@ def test_a_bare_layer_and_a_forward_argument():
     torch.testing.assert_close(tb.InfiniteNetwork(prior).kernel(x), 4 * (x @ x.T + 1))
     halved = tb.InfiniteNetwork(prior, forward=lambda model, x: model(x) / 2)
     torch.testing.assert_close(halved.kernel(x), x @ x.T + 1)
+
+
+@pytest.mark.parametrize("output", [dict, types.SimpleNamespace])
+def test_mappings_go_in_by_keyword_and_logits_come_out(output):
+    x, y, inner = doubles(4, 2), doubles(4), stack(nn.ReLU())
+    gp = limit(Net(lambda n, x: output(logits=n.inner(x)), inner=inner))
+    found = gp.fit({"x": x, "labels": y}, tb.Gaussian(1.0)).predict({"x": -x})
+    assert_same_bits(found.mean, limit(inner).fit((x, y), tb.Gaussian(1.0)).predict(-x).mean)
+
+
+def test_a_registered_layer_may_not_overwrite_a_tensor_that_is_used_again():
+    tb.InfiniteNetwork.register(InPlace)
+    x = doubles(4, 2)
+    torch.testing.assert_close(limit(stack(InPlace())).kernel(x), limit(stack(nn.ReLU())).kernel(x))
+    reusing = Net(lambda n, h: n.a(n.unit(h)) + h, unit=InPlace(), a=nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="works in place"):
+        limit(stack(reusing)).kernel(x)
 
 
 def test_a_registered_layer_gets_quadrature_or_its_own_checked_rule():

@@ -118,6 +118,14 @@ def test_functions_are_the_sampled_networks_outputs(n, rows, units_at_once, bran
     assert len(found.flatten(1).unique(dim=0)) == n
 
 
+def test_functions_of_a_model_that_squeezes_and_overrides_train(monkeypatch):
+    monkeypatch.setattr(drawing, "_UNITS_AT_ONCE", 8)  # The last piece has one example.
+    model, x = stack(nn.Tanh()), torch.randn(5, 2)
+    expected = tb.Prior.width_scaled(model).functions(x, 3, seed=0)
+    model.append(applying(torch.squeeze)).train = lambda mode: None
+    assert_same_bits(tb.Prior.width_scaled(model).functions(x, 3, seed=0), expected[..., 0])
+
+
 def test_drawing_leaves_the_model_and_the_generator_alone(tmp_path):
     model = mlp()
     prune.random_unstructured(model[0], "weight", 0.5)  # A plain deepcopy refuses this.
@@ -140,6 +148,7 @@ MISTAKES = {
     "family must be an instance of": lambda: scaled(family=Gamma(1, 1)),
     "centred on zero": lambda: scaled(family=Uniform(0, 1)),
     "no width yet": lambda: tb.Prior.width_scaled(nn.LazyLinear(3)),
+    "no trainable parameters": lambda: tb.Prior.width_scaled(mlp().requires_grad_(False)),
     "For 2 use Normal": lambda: tb.Stable(2),
     "between 1 and 2": lambda: tb.FractionalStep(2),
     "There are no inputs": lambda: scaled().functions(torch.ones(0, 3), 2),

@@ -48,6 +48,8 @@ class Problem:
         given, fingerprint = list(batches(data)), Fingerprint()
         if not given:
             raise ValueError("There are no data: they are empty, or an iterator that is used up.")
+        for batch in given:
+            batch.size()  # Refuses inputs and targets of different lengths, which joining may hide.
         columns = [checked_targets(batch).detach().cpu() for batch in given]
         inputs, targets = kernel.inputs(given).detach().clone(), torch.cat(columns)
         outputs = torch.zeros(len(inputs), kernel.reader(inputs).outputs, device="cpu")

@@ -1,6 +1,7 @@
 """Evaluates a model's kernel in blocks that stay in a processor's cache."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -31,9 +32,9 @@ class Kernel:
             self._readers[shape] = Reader(self.trace, self.trace.shapes(shape))
         return self._readers[shape]
 
-    def inputs(self, x: Any, batch_size: int | None = None) -> Tensor:
+    def inputs(self, x: Any) -> Tensor:
         """All of the examples in one tensor, on the model's device."""
-        parts = [batch.inputs for batch in batches(x, batch_size)]
+        parts = [self._unpacked(batch.inputs) for batch in batches(x)]
         if others := [part for part in parts if not isinstance(part, Tensor) or not part.ndim]:
             raise TypeError(
                 "InfiniteNetwork takes each batch's inputs as one tensor with a row for each "
@@ -92,6 +93,10 @@ class Kernel:
         """k(xᵢ, xᵢ) for each row."""
         parts = x.split(self._side(x, tracked=False))
         return _finite(torch.cat([self._moments(p, p[:1], variances).first[:, 0] for p in parts]))
+
+    def _unpacked(self, inputs: Any) -> Any:
+        is_keyword = isinstance(inputs, Mapping) and list(inputs) == [self.trace.keyword]
+        return inputs[self.trace.keyword] if is_keyword else inputs
 
     def _moments(self, first: Tensor, second: Tensor, variances: Variances) -> Moments:
         return self.reader(first).program(first.double(), second.double(), variances)

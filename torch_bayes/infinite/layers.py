@@ -31,10 +31,10 @@ def from_features(first: Tensor, second: Tensor, variance: Tensor) -> Moments:
 
 def from_units(layer: Affine, moments: Moments, variance: Tensor) -> Moments:
     """The same sum over hidden units or channels, which are all alike."""
+    factor = layer.weight.shape[1] * variance  # in_features misses a weight that was replaced.
     if isinstance(layer, nn.Linear):
-        factor = layer.in_features * variance
         return moments.map(lambda m: factor * (m.flatten(2).mean(2) if m.ndim > 2 else m))
-    return moments.map(lambda m: layer.in_channels * variance * m)
+    return moments.map(lambda m: factor * m)
 
 
 def finished(layer: Affine, moments: Moments, bias_variance: Tensor | None) -> Moments:
@@ -59,7 +59,8 @@ def with_means(total: Moments, one: Means, other: Means) -> Moments:
 
 
 def _window_sums(layer: Convolution, values: Tensor) -> Tensor:
-    spans = [gap * (size - 1) for gap, size in zip(layer.dilation, layer.kernel_size, strict=True)]
+    sizes = layer.weight.shape[2:]
+    spans = [gap * (size - 1) for gap, size in zip(layer.dilation, sizes, strict=True)]
     if isinstance(layer.padding, str):
         totals = [span if layer.padding == "same" else 0 for span in spans]
     else:

@@ -28,7 +28,7 @@ ELEMENTWISE |= {"hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrin
 ELEMENTWISE |= {"logsigmoid", "threshold", "clamp", "clip", "maximum", "minimum", "square", "sqrt"}
 ELEMENTWISE |= {"sin", "cos", "atan", "asinh", "exp", "expm1", "log", "log1p"}
 RESHAPES = {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze"}
-UNCHANGING = {"identity", "dropout", "contiguous", "clone"}
+UNCHANGING = {"identity", "dropout", "contiguous", "clone", "float", "double"}
 
 _ACTIVATIONS = (
     *(nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.CELU, nn.SELU, nn.Softplus, nn.Softsign, nn.Hardtanh),
@@ -70,6 +70,10 @@ def module_operation(module: nn.Module) -> str | None:
     if (kind := known_class(module)) is None:
         return None
     return "registered" if kind in REGISTERED else _MODULES[kind]
+
+
+def is_random(module: nn.Module) -> bool:
+    return module.training and isinstance(module, (*_DROPOUTS, nn.RReLU))
 
 
 def function_operation(target: Any) -> str | None:

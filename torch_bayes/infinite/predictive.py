@@ -15,6 +15,7 @@ from ..prediction import Prediction
 from .classification import Classification
 from .fitting import Posterior, Problem
 from .regression import Regression
+from .tuning import ScaleTuning
 from .variances import Variances
 
 _VALUES_AT_ONCE = 1 << 24  # Triangular solves are quick only on many columns.
@@ -28,6 +29,7 @@ class Fit:
     variances: Variances
     std: Tensor | None
     posterior: Posterior
+    tuning: ScaleTuning | None = None
 
     def is_at(self, variances: Variances, std: Tensor | None) -> bool:
         pairs = [(self.variances[name], variance) for name, variance in variances.items()]
@@ -48,7 +50,7 @@ class Fit:
         kernel, covariance = self.problem.kernel, None
         if joint:
             size = len(x) * posterior.weights.shape[1]
-            held = 3 * size**2 + 2 * len(x) * len(posterior.weights)
+            held = 3 * size**2 + 2 * len(x) * (len(x) + len(posterior.weights))
             check_fits(8 * held, "The covariance", "Use fewer inputs, or joint=False.", x.device)
             cross = self._cross(x)
             each = self._cast(posterior.covariances(cross, kernel.matrix(x, None, self.variances)))

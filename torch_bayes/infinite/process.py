@@ -41,10 +41,6 @@ class InfiniteNetwork:
         prior: Of mean zero and finite variance. Biases and first layers must be Gaussian.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Attributes:
-        prior: As given, until ``optimize_hyperparameters`` replaces it.
-        tuning: What that reported for this fit, or None.
-
     Example:
         >>> model = nn.Sequential(nn.Linear(1, 50), nn.ReLU(), nn.Linear(50, 1))
         >>> gp = tb.InfiniteNetwork(tb.Prior.width_scaled(model))
@@ -65,9 +61,8 @@ class InfiniteNetwork:
                 f"InfiniteNetwork takes a prior, not a {type(prior).__name__}: pass "
                 "tb.Prior.width_scaled(model)."
             )
-        self.prior, self._kernel = prior, Kernel(Trace(prior.model, forward))
+        self._prior, self._kernel = prior, Kernel(Trace(prior.model, forward))
         self._fit: Fit | None = None
-        self.tuning: ScaleTuning | None = None
         self._variances()
 
     def __repr__(self) -> str:
@@ -99,6 +94,25 @@ class InfiniteNetwork:
         if not callable(rule) and (gaussian or rule is not None):
             raise TypeError("rule must be a function of (layer, covariance, variance1, variance2).")
         REGISTERED[layer] = Registration(rule, gaussian)
+
+    @property
+    def prior(self) -> Prior:
+        """As given, until ``optimize_hyperparameters`` replaces it. It may be set anew."""
+        return self._prior
+
+    @prior.setter
+    def prior(self, prior: Prior) -> None:
+        if not isinstance(prior, Prior) or prior.model is not self._prior.model:
+            raise ValueError(
+                "prior must be a tb.Prior of the model that this process has read. For another "
+                "model, build another tb.InfiniteNetwork."
+            )
+        self._prior = prior
+
+    @property
+    def tuning(self) -> ScaleTuning | None:
+        """What ``optimize_hyperparameters`` reported for the present fit and scales, or None."""
+        return None if self._fit is None else self._fitted().tuning
 
     @property
     def likelihood(self) -> Likelihood | None:
@@ -140,7 +154,7 @@ class InfiniteNetwork:
                 by the Laplace approximation over the logits.
         """
         problem = Problem.of(self._kernel, copy.deepcopy(supported(likelihood)), data)
-        self._fit, self.tuning = self._solved(problem), None
+        self._fit = self._solved(problem)
         return self
 
     def predict(
@@ -226,7 +240,8 @@ class InfiniteNetwork:
         self.prior = Prior(self.prior.model, distributions)
         if std is not None:
             fit.problem.likelihood.std = std.cpu()
-        self._fit, self.tuning = self._solved(fit.problem), found
+        self._fit = self._solved(fit.problem)
+        self._fit.tuning = found
         if not found.converged:
             warnings.warn(
                 f"The scales have not converged in {found.iterations} iterations. Standardise the "
@@ -252,7 +267,7 @@ class InfiniteNetwork:
         """The fit, made anew if the prior's scales or the noise have changed since."""
         problem = self._problem()
         if self._fit is None or not self._fit.is_at(self._variances(), problem.noise()):
-            self._fit, self.tuning = self._solved(problem), None
+            self._fit = self._solved(problem)
         return self._fit
 
     @torch.inference_mode(False)  # Or gradients could never pass through the result.

@@ -22,6 +22,7 @@ from torch.nn import functional
 from torch.special import ndtri
 from torch.utils.checkpoint import checkpoint
 
+from ..checks import check_fits
 from .kinks import find_kinks
 from .moments import (
     Function,
@@ -37,6 +38,7 @@ _TOLERANCE = 1e-8  # Of the series, as a share of √(E[φ(z)²]·E[φ(z′)²])
 _TROUBLING = 1e-5
 _MOST_KINKS = 4
 _NODES_AT_ONCE = 1 << 17
+_SAMPLES_HELD = 5  # Tensors with a value for each node, input and position.
 # Rough costs, in one term of the series for one pair: of a node, and of starting on a term.
 _NODE_COST, _TERM_COST = 10, 50_000
 
@@ -74,7 +76,8 @@ class Quadrature:
         std = torch.cat([first_std.flatten(), second_std.flatten()])
         nodes, weights, values = self._sampled(std, self.grid)
         square = (weights * values.square()).sum(-1)
-        self._check(std, square, Grid(1.3 * self.grid.step, self.grid.reach - 0.2))
+        mean = (weights * values).sum(-1)
+        self._check(std, mean, square, Grid(1.3 * self.grid.step, self.grid.reach - 0.2))
         same = duplicates_in(moments)
 
         series, terms = _hermite_coefficients(nodes, weights * values), list[Tensor]()
@@ -93,7 +96,7 @@ class Quadrature:
         for coefficients in reversed(terms):
             cross = torch.addcmul(cross * rho, *apart(coefficients))
         if hard.any():
-            self._check(std, square, _COARSE)
+            self._check(std, mean, square, _COARSE)
             stds = [each.expand_as(rho)[hard] for each in (first_std, second_std)]
             cross = cross.masked_scatter(hard, self._hard_pairs(rho[hard], *stds))
         return kept_together(same, Moments(cross, *squares))
@@ -122,6 +125,9 @@ class Quadrature:
 
     def _sampled(self, std: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
         """Nodes u, their weights, and φ(σ·u), on a new last axis."""
+        count = (len(self.kinks) + 1) * int(2 * grid.reach / grid.step)
+        what, fix = f"The quadrature for {self.name}", "Use smaller inputs, or ReLU or tanh units."
+        check_fits(8 * _SAMPLES_HELD * count * std.numel(), what, fix, std.device)
         splits = std.new_zeros(1) if self.kinks == [0] else self._standard_kinks(std)
         nodes, weights = _normal_rule(splits, grid)
         return nodes, weights, self.function(std.unsqueeze(-1) * nodes)
@@ -130,11 +136,12 @@ class Quadrature:
         return inverse_of(std).unsqueeze(-1) * std.new_tensor(self.kinks)
 
     @torch.no_grad()
-    def _check(self, std: Tensor, square: Tensor, rougher: Grid) -> None:
-        """Warn unless a rougher rule gives the same E[φ²]."""
+    def _check(self, std: Tensor, mean: Tensor, square: Tensor, rougher: Grid) -> None:
+        """Warn unless a rougher rule gives the same E[φ²] and E[φ]. A step shows only in E[φ]."""
         _, weights, values = self._sampled(std, rougher)
-        rough = (weights * values.square()).sum(-1)
-        if (error := float(((square - rough).abs() * inverse_of(square)).max())) > _TROUBLING:
+        of_mean = (mean - (weights * values).sum(-1)) * inverse_of(std_of(square))
+        of_square = (square - (weights * values.square()).sum(-1)) * inverse_of(square)
+        if (error := float(torch.cat([of_mean, of_square]).abs().max())) > _TROUBLING:
             warnings.warn(
                 f"The quadrature for {self.name} may be off by a share of "
                 f"{10.0 ** math.ceil(math.log10(min(error, 1))):g}: at these scales it grows or "

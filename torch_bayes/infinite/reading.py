@@ -76,6 +76,8 @@ class Reader:
             layer = self.trace.module(node)
             if isinstance(layer, FractionalTanh):
                 self._refuse(node, "has no kernel rule. tb.FractionalStep is as rough, and has one")
+            if operations.is_random(layer):
+                self._refuse(node, "stays random in eval mode. Let model.eval() switch it off")
             name, in_place = operations.module_operation(layer), getattr(layer, "inplace", False)
         elif node.op != "get_attr" and "out" not in node.kwargs:
             name = operations.function_operation(node.target) or str(node.target)
@@ -207,7 +209,8 @@ class Reader:
             uses = [each is inputs[0] for each in (*node.args, *node.kwargs.values())]
             is_divided = operation in ("div", "truediv") and node.args[:1] == (inputs[0],)
             is_factor = operation == "mul" or is_divided
-            if operation == "neg" or (is_factor and sum(uses) == 1):
+            is_multiple = operation in ("add", "sub") and not alone(0 * one).any()  # h + h, 0 + h
+            if operation == "neg" or is_multiple or (is_factor and sum(uses) == 1):
                 return elementwise.scaled(values[0], alone(one).item())
         elif operation in ("add", "sub") and values[0].layers.isdisjoint(values[1].layers):
             for index, (own, other) in enumerate((inputs, inputs[::-1])):

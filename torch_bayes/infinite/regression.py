@@ -4,11 +4,13 @@ Rasmussen and Williams (2006), "Gaussian processes for machine learning", algori
 """
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
 _JITTERS = [0.0, *(10.0**power for power in range(-12, -3))]  # Shares of the largest variance.
+_NEGLIGIBLE = 1e-3  # As a share of the noise's variance.
 
 
 class Regression:
@@ -50,7 +52,8 @@ class Regression:
 
     def covariances(self, cross: Tensor, prior: Tensor) -> Tensor:
         """(m, m, D), from the whole of k(x, x)."""
-        left = [prior - white.T @ white for white in self._white(cross)]
+        whites = zip(self._white(cross), self.noise.tolist(), strict=True)
+        left = [_definite(prior - w.T @ w, prior.diagonal(), noise) for w, noise in whites]
         return torch.stack(left, 2).repeat_interleave(self.share, 2)
 
     def effective_parameters(self) -> float:
@@ -64,6 +67,27 @@ class Regression:
 
     def _white(self, cross: Tensor) -> list[Tensor]:
         return [torch.linalg.solve_triangular(f, cross.T, upper=False) for f in self.factors]
+
+
+def _definite(covariance: Tensor, prior: Tensor, noise: float) -> Tensor:
+    """Covers the subtraction's rounding, which is a share of the prior's variances.
+
+    Where the data leave less than that, correlations would pass 1, and no functions could be drawn.
+    """
+    trial, variances = covariance.detach().clone(), covariance.detach().diagonal()
+    for share in (0.0, 1e-14, 1e-13, *_JITTERS[1:]):
+        jitter = share * prior.detach().clamp(min=1e-200)
+        trial.diagonal().copy_(variances + jitter)
+        if not torch.linalg.cholesky_ex(trial).info:
+            break
+    if (most := float(jitter.max())) > _NEGLIGIBLE * noise:
+        warnings.warn(
+            f"The predictive covariance is singular at this noise level, so a jitter of up to "
+            f"{most:.2g} was added to its diagonal. Raise std.",
+            stacklevel=2,
+        )
+    covariance.diagonal().add_(jitter)
+    return covariance
 
 
 def _factor(matrix: Tensor, diagonal: Tensor) -> tuple[Tensor, float]:

@@ -1,8 +1,9 @@
 """Records what a model's forward pass does, on a private copy, with ``torch.fx``."""
 
+import inspect
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,10 +18,18 @@ PROBE_ROWS = 3
 
 
 class Trace:
-    """The model's operations in eval mode, in order."""
+    """The model's operations in eval mode, in order.
+
+    Attributes:
+        keyword: The name under which the model takes its input, unless ``forward`` calls it.
+    """
 
     def __init__(self, model: nn.Module, forward: Forward | None) -> None:
-        self.root = _Root(private_copy(model), forward).eval()
+        self.root = _Root(private_copy(model), forward)
+        self.root.model.eval()
+        _scramble(self.root.model)
+        arguments = inspect.signature(model.forward).parameters if forward is None else ()
+        self.keyword = next(iter(arguments), None)
         self.device = device_of(model) or torch.device("cpu")
         self.dtype = next((p.dtype for p in model.parameters()), torch.float32)
         self.buffers = dict(self.root.named_buffers(remove_duplicate=False))
@@ -53,17 +62,27 @@ class Trace:
 
     def shapes(self, shape: torch.Size) -> dict[fx.Node, torch.Size]:
         """Of each tensor in the pass, for ``PROBE_ROWS`` inputs of this shape."""
-        interpreter = fx.Interpreter(self.root, garbage_collect_values=False, graph=self.graph)
+        interpreter = _OnCopies(self.root, garbage_collect_values=False, graph=self.graph)
         interpreter.extra_traceback = False
+        x = torch.randn(PROBE_ROWS, *shape, generator=torch.Generator(), device="cpu")
+        x[0] = x[0].sigmoid()  # For models that take a root or a logarithm of their input.
+        x = x.to(self.device, self.dtype)
         try:
             with torch.no_grad():
-                x = torch.ones(PROBE_ROWS, *shape, dtype=self.dtype, device=self.device)
-                interpreter.run(x)
+                traced, real = interpreter.run(x), self.root(x)
         except (RuntimeError, IndexError, ValueError) as error:
             raise ValueError(
                 f"The model does not take inputs of shape {('n', *shape)}: {error}. Examples lie "
                 "on the first axis, and a single feature needs an axis of its own."
             ) from error
+        tolerance = torch.finfo(real.dtype).eps ** 0.5
+        alike = traced.shape == real.shape
+        if not (alike and traced.allclose(real, tolerance, tolerance, equal_nan=True)):
+            raise ValueError(
+                "InfiniteNetwork cannot use this model: it does not compute what its trace shows. "
+                "It may test a tensor with isinstance, keep state between calls, or have a "
+                "registered layer that works in place on a tensor that is used again."
+            )
         return {node: v.shape for node, v in interpreter.env.items() if isinstance(v, Tensor)}
 
     def _layer(self, path: str) -> str:
@@ -79,7 +98,27 @@ class _Root(nn.Module):
         self.model, self.call = model, call
 
     def forward(self, x: Tensor) -> Any:
-        return self.model(x) if self.call is None else self.call(self.model, x)
+        output = self.model(x) if self.call is None else self.call(self.model, x)
+        if isinstance(output, Mapping):
+            return output.get("logits")
+        return output if isinstance(output, fx.Proxy) else getattr(output, "logits", output)
+
+
+class _OnCopies(fx.Interpreter):
+    """Runs the graph as the reader takes it: no operation changes another's tensors."""
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
+        arguments = super().fetch_args_kwargs_from_env(n)
+        return fx.node.map_aggregate(arguments, lambda a: a.clone() if isinstance(a, Tensor) else a)
+
+
+def _scramble(model: nn.Module) -> None:
+    """Weights that let a signal through. The user's may be zeros, which would hide a difference."""
+    generator = torch.Generator()
+    for param in model.parameters():
+        if param.requires_grad and param.numel():
+            std = (2 / param[0].numel()) ** 0.5 if param.ndim > 1 else 0.1
+            param.detach().copy_(std * torch.randn(param.shape, generator=generator, device="cpu"))
 
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[fx.Proxy, Any], fx.Proxy]:

@@ -51,7 +51,8 @@ def functions(
     seed: int,
     forward: Forward | None,
 ) -> Tensor:
-    model, device = private_copy(model).eval(), device_of(model)
+    model, device = private_copy(model), device_of(model)
+    model.eval()  # One that overrides train() may return nothing.
     given = [Batch(batch.inputs, None).to(device) for batch in batches(x) if batch.size()]
     if not given:
         raise ValueError("There are no inputs: x is empty, or an iterator that has been used up.")
@@ -67,7 +68,9 @@ def functions(
 
     def run(weights: Weights) -> Tensor:
         def outputs() -> Tensor:
-            return torch.cat([call_model(model, piece.inputs, forward) for piece in pieces])
+            # A model that ends with squeeze() drops the axis of a piece with one example.
+            found = [(call_model(model, piece.inputs, forward), piece.size()) for piece in pieces]
+            return torch.cat([f.reshape(1, *example.shape[1:]) if k == 1 else f for f, k in found])
 
         return runner({f"model.{name}": value for name, value in weights.items()}, outputs)
 

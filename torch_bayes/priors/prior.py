@@ -50,6 +50,11 @@ class Prior:
         if not isinstance(model, nn.Module) or not isinstance(distributions, Mapping):
             raise TypeError('Prior takes a model and a dict, such as {"*": Normal(0, 1)}.')
         self.model, self._known = model, names.aliases(model)
+        if not self._known:
+            raise ValueError(
+                "The model has no trainable parameters, and frozen ones are left out. Call "
+                "requires_grad_(True) on those that the prior should cover."
+            )
         self._patterns: dict[str, str] = {}
         for pattern, distribution in distributions.items():
             if not isinstance(distribution, Distribution) or _support(distribution).is_discrete:
