@@ -9,11 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_bayes as tb
+from kernel_cases import (
+    RULE,
+    after_whole_and_shards,
+    assert_converts_as_torch_does,
+    assert_master_moves_as_float32,
+)
 from support import assert_same_bits, mlp, run_python, sgld, train
 from torch_bayes import kernels
 from torch_bayes.kernels import Rule, Update, cpu, reference, stream_key, stream_keys, threads
-
-RULE = Rule(kick=0.3, noise=0.7, glide=0.2, retain=0.9)
 
 
 def run(kernel, sizes, dtype=torch.float32, momentum=True, rule=RULE, key=7, step=2):
@@ -75,6 +79,27 @@ def test_each_stacked_chain_moves_as_it_would_alone(kernel, size, set_threads):
 
 
 @pytest.mark.parametrize("kernel", [cpu, reference])
+@pytest.mark.parametrize("momentum", [False, True])
+@given(sizes=st.lists(st.integers(0, 9) | st.sampled_from([255, 16_383]), min_size=1, max_size=5))
+def test_shards_move_as_the_whole_does(kernel, momentum, sizes):
+    whole, sharded = after_whole_and_shards(kernel, sizes, momentum)
+    torch.testing.assert_close(sharded, whole, rtol=0, atol=0 if kernel is cpu else 1e-6)
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits_are_read_and_rounded_as_torch_does(kernel, dtype):
+    assert_converts_as_torch_does(kernel, dtype)
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("momentum", [False, True])
+def test_a_master_copy_moves_as_a_float32_parameter_does(kernel, dtype, momentum):
+    assert_master_moves_as_float32(kernel, dtype, momentum)
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
 def test_the_step_and_the_rule_may_be_tensors(kernel):
     rule = Rule(*torch.tensor(RULE, dtype=torch.float64))
     as_tensors = run(kernel, [100], rule=rule, step=torch.tensor(2))
@@ -110,8 +135,9 @@ def test_one_bad_element_is_seen(kernel, bad, where, momentum):
 
 
 @pytest.mark.parametrize("sampler_class", [tb.SGLD, tb.SGHMC])
-def test_the_default_step_allocates_no_tensor(sampler_class):
-    model = mlp()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_default_step_allocates_no_tensor(sampler_class, dtype):
+    model = mlp().to(dtype)
     sampler = sampler_class(model.parameters(), 0.01, num_data=20, prior_precision=1.0)
     train(model, sampler, 1)
     activities = [torch.profiler.ProfilerActivity.CPU]

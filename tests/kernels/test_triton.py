@@ -9,12 +9,17 @@ import sys
 import pytest
 import torch
 
+from kernel_cases import (
+    RULE,
+    after_whole_and_shards,
+    assert_converts_as_torch_does,
+    assert_master_moves_as_float32,
+)
 from support import assert_same_bits
 from torch_bayes.kernels import Rule, Update, reference, stream_key, stream_keys
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
-RULE = Rule(kick=0.3, noise=0.7, glide=0.2, retain=0.9)
 needs_triton = pytest.mark.skipif(
     not (INTERPRETED or torch.cuda.is_available()),
     reason="needs a CUDA device; test_in_the_interpreter runs this without one",
@@ -121,3 +126,16 @@ def test_each_stacked_chain_moves_as_it_would_alone(kernel, size):
     updates = [Update(*alone[:, row], 0.1, RULE, stream_key(5, 2 + row, 1)) for row in range(3)]
     reference.apply(updates, 9)
     torch.testing.assert_close(stacked, alone, rtol=0, atol=3e-6)
+
+
+@needs_triton
+def test_shards_move_as_the_whole_does(kernel):
+    assert_same_bits(*after_whole_and_shards(kernel, [1, 2, 0, 1023, 1025, 5], True, DEVICE))
+
+
+@needs_triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy, on overflow.
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_parameter_follows_its_master_copy(kernel, dtype):
+    assert_converts_as_torch_does(kernel, dtype, DEVICE, stride=97 if INTERPRETED else 1)
+    assert_master_moves_as_float32(kernel, dtype, True, DEVICE)

@@ -1,7 +1,8 @@
 """The fused CPU kernel: one threaded, vectorised pass that makes the noise and applies the update.
 
 Each thread takes chunks from a shared counter and works through them a tile at a time, with the
-tile's noise on its stack. An element's result depends on neither the chunk nor the thread.
+tile's noise on its stack. An element's result depends on neither its shard, chunk nor thread.
+A tile passes through stages: noise, widening from 16 bits, the move itself, and rounding back.
 
 All compiled code stays in this file, because numba's cache notices edits to one file only.
 """
@@ -31,14 +32,16 @@ _ELEMENTS_PER_THREAD = 2 * _CHUNK  # With fewer, waking a thread costs more than
 
 # The threads read a table with one job for each tensor, and a job of size 0 at its end.
 _JOB_FIELDS = {
-    **dict.fromkeys(("position", "grad", "momentum", "key", "keys", "step"), "Q"),
-    **dict.fromkeys(("chains", "size", "itemsize", "next_chunk", "diverged"), "q"),
+    **dict.fromkeys(("position", "grad", "momentum", "rounded", "key", "keys", "step"), "Q"),
+    **dict.fromkeys(("chains", "size", "start", "type", "next_chunk", "diverged"), "q"),
     **dict.fromkeys(("decay", *Rule._fields), "d"),
 }
 _JOB = np.dtype(list(_JOB_FIELDS.items()))
 _JOB_BYTES = _JOB.itemsize
 _NEXT_CHUNK, _DIVERGED = (list(_JOB_FIELDS).index(name) for name in ("next_chunk", "diverged"))
 _pack_job = struct.Struct("".join(_JOB_FIELDS.values())).pack
+_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # Of the parameter.
+_FLOAT64, _BFLOAT16 = _TYPES.index(torch.float64), _TYPES.index(torch.bfloat16)
 
 # A Chebyshev interpolant in x², like the sine's and the cosine's:
 _ARTANH = (4.0, 1.33333631, 0.79949701, 0.59848781)  # 4·artanh(x)/x, for |x| ≤ 3 - 2√2
@@ -53,16 +56,21 @@ _compiled: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **
 def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
     """Apply ``updates`` in place; see ``Kernel``."""
     jobs, written, elements = array.array("q"), [], 0
-    for position, grad, momentum, decay, rule, key in updates:
+    for update in updates:
+        position, grad, momentum, decay, rule, key, rounded, start = update
         if size := position.numel():
-            buffer = 0 if momentum is None else momentum.data_ptr()
-            addresses = (position.data_ptr(), grad.data_ptr(), buffer)
+            addresses = (
+                position.data_ptr(),
+                grad.data_ptr(),
+                0 if momentum is None else momentum.data_ptr(),
+                0 if rounded is None else rounded.data_ptr(),
+            )
             keys = (
                 (key, 0, step, 1) if isinstance(key, int) else (0, key.data_ptr(), step, len(key))
             )
-            sizes = (size // keys[-1], position.itemsize)
-            jobs.frombytes(_pack_job(*addresses, *keys, *sizes, 0, 0, decay, *rule))
-            written += [position] if momentum is None else [position, momentum]
+            layout = (size // keys[-1], start, _TYPES.index(grad.dtype))
+            jobs.frombytes(_pack_job(*addresses, *keys, *layout, 0, 0, decay, *rule))
+            written += update.written
             elements += size
     jobs.frombytes(bytes(_JOB_BYTES))
     count = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
@@ -193,11 +201,41 @@ def _fill_with_noise(normals: Any, key: Any, step: Any, start: int) -> None:
 
 
 @_compiled
-def _move(job: Any, first: int, size: int, normals: Any, real: Any) -> None:
+def _widened(half: Any, kind: int) -> Any:
+    """A 16-bit float from its bits. LLVM's own conversion needs a library on some processors."""
+    if kind == _BFLOAT16:
+        return np.int32(half << 16).view(np.float32)
+    size = int32(half & 0x7FFF)
+    bits = int32((size << 13) + (0x38000000 if size < 0x7C00 else 0x70000000))  # The new bias.
+    value = float32(size) * float32(2.0**-24) if size < 0x400 else np.int32(bits).view(np.float32)
+    return -value if half & 0x8000 else value
+
+
+@_compiled
+def _narrowed(value: Any, kind: int) -> Any:
+    """The bits of the nearest 16-bit float, with ties to even."""
+    bits = np.float32(value).view(np.int32)
+    if kind == _BFLOAT16:
+        return np.uint16(int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else -1)
+    size = int32(bits & 0x7FFFFFFF)
+    normal = min(int32(int32(size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13), int32(0x7C00))
+    # Beside a half, float32's last digit is float16's smallest number, so the sum rounds to it.
+    tiny = int32(np.float32(abs(value) + float32(0.5)).view(np.int32) - 0x3F000000)
+    half = int32((tiny if size < 0x38800000 else normal) | (bits >> 16 & 0x8000))
+    return np.uint16(half if value == value else -1)
+
+
+@_compiled
+def _tile(address: Any, first: int, size: int, kind: Any) -> Any:
+    width = carray(_pointer(address), 0, kind).itemsize
+    return carray(_pointer(address + uint64(first * width)), size, kind)
+
+
+@_compiled
+def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
     """Apply the job's ``Rule`` to one tile, in the precision ``real``."""
-    offset = uint64(first * job.itemsize)
-    position = carray(_pointer(job.position + offset), size, real)
-    grad = carray(_pointer(job.grad + offset), size, real)
+    size = len(grad)
+    position = _tile(job.position, first, size, real)
     decay, kick, noise = real(job.decay), real(job.kick), real(job.noise)
     diverged = False
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
@@ -208,7 +246,7 @@ def _move(job: Any, first: int, size: int, normals: Any, real: Any) -> None:
             position[i] = theta
             diverged |= theta - theta != 0
     else:
-        momentum = carray(_pointer(job.momentum + offset), size, real)
+        momentum = _tile(job.momentum, first, size, real)
         glide, retain = real(job.glide), real(job.retain)
         for i in range(size):
             theta = position[i]
@@ -222,22 +260,63 @@ def _move(job: Any, first: int, size: int, normals: Any, real: Any) -> None:
 
 
 @_compiled
+def _widen_tile(job: Any, first: int, grad: Any) -> None:
+    """Bring the master copy up to date, and fill ``grad`` with the gradient in float32."""
+    size = len(grad)
+    master, kind = _tile(job.position, first, size, np.float32), job.type
+    rounded = _tile(job.rounded, first, size, np.uint16)
+    halves = _tile(job.grad, first, size, np.uint16)
+    for i in range(size):
+        grad[i] = _widened(halves[i], kind)
+    for i in range(size):
+        is_current = _narrowed(master[i], kind) == rounded[i]
+        master[i] = master[i] if is_current else _widened(rounded[i], kind)
+
+
+@_compiled
+def _round_tile(job: Any, first: int, size: int) -> None:
+    master, kind = _tile(job.position, first, size, np.float32), job.type
+    rounded = _tile(job.rounded, first, size, np.uint16)
+    for i in range(size):
+        rounded[i] = _narrowed(master[i], kind)
+
+
+@_compiled
+def _prefetch(job: Any, first: int, size: int) -> None:
+    """The forward pass left the weights in every core's cache, and taking them back is slow."""
+    width = 8 if job.type == _FLOAT64 else 4
+    for offset in range(first * width, (first + size) * width, _CACHE_LINE):
+        _prefetch_to_write(job.position + uint64(offset))
+        _prefetch_to_read(job.grad + uint64(offset // 2 if job.rounded else offset))
+        if job.momentum:
+            _prefetch_to_write(job.momentum + uint64(offset))
+        if job.rounded:
+            _prefetch_to_write(job.rounded + uint64(offset // 2))
+
+
+@_compiled
 def _do_chunk(job: Any, chain: int, chunk: int, normals: Any) -> None:
     key = carray(_pointer(job.keys), job.chains, np.uint64)[chain] if job.keys else job.key
-    for start in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, job.size), _TILE):
-        first, size = chain * job.size + start, min(_TILE, job.size - start)
+    widened = _tile_on_stack()
+    lead = job.start % 4  # Noise comes in fours, and a shard may begin inside one.
+    for tile in range(chunk * _CHUNK - lead, min((chunk + 1) * _CHUNK - lead, job.size), _TILE):
+        begin = max(tile, 0)
+        first, size = chain * job.size + begin, min(tile + _TILE, job.size) - begin
         if job.noise:
-            # The forward pass left the weights in every core's cache, and taking them back is slow.
-            for offset in range(first * job.itemsize, (first + size) * job.itemsize, _CACHE_LINE):
-                _prefetch_to_write(job.position + uint64(offset))
-                _prefetch_to_read(job.grad + uint64(offset))
-                if job.momentum:
-                    _prefetch_to_write(job.momentum + uint64(offset))
-            _fill_with_noise(normals, key, job.step, start)
-        if job.itemsize == 4:
-            _move(job, first, size, normals, np.float32)
+            _prefetch(job, first, size)
+            _fill_with_noise(normals, key, job.step, job.start + tile)
+        own = normals[begin - tile :]
+        if job.type == _FLOAT64:
+            _move(job, first, _tile(job.grad, first, size, np.float64), own, np.float64)
+            continue
+        if job.rounded:
+            grad = carray(widened, size, np.float32)
+            _widen_tile(job, first, grad)
         else:
-            _move(job, first, size, normals, np.float64)
+            grad = _tile(job.grad, first, size, np.float32)
+        _move(job, first, grad, own, np.float32)
+        if job.rounded:
+            _round_tile(job, first, size)
 
 
 def _work(address: Any) -> None:
@@ -249,7 +328,7 @@ def _work(address: Any) -> None:
         if job.size == 0:
             return
         claimed = _fetch_and_add(address + uint64(8 * _NEXT_CHUNK), 1)
-        chain, chunk = divmod(claimed, (job.size + _CHUNK - 1) // _CHUNK)
+        chain, chunk = divmod(claimed, (job.start % 4 + job.size + _CHUNK - 1) // _CHUNK)
         if chain < job.chains:
             _do_chunk(job, chain, chunk, normals)
         else:

@@ -19,7 +19,12 @@ from .update import Coefficient, Update
 
 _SLOTS = (1, 8, 32)  # Tensors in a launch. Each of these sizes is compiled when first needed.
 _QUADS, _WARPS = 256, 4  # A program updates this many groups of four elements.
-_REALS = {torch.float32: tl.float32, torch.float64: tl.float64}
+_TYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.int16,  # Converted by hand: the interpreter's casts differ from a GPU's.
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
 
 _ROUNDS = tl.constexpr(noise.ROUNDS)
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, noise.MULTIPLIERS)
@@ -34,28 +39,27 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
     alike = defaultdict(list)
     for update in updates:
         if (position := update.position).numel():
-            kind = position.device, position.dtype, update.momentum is None, type(update.key)
+            kind = position.device, update.grad.dtype, update.momentum is None, type(update.key)
             alike[*kind, update.decay, id(update.rule)].append(update)
     for batch in alike.values():
         with torch.cuda.device_of(batch[0].position):
             for start in range(0, len(batch), _SLOTS[-1]):
                 _launch(batch[start : start + _SLOTS[-1]], step)
     # Autograd cannot see writes through a pointer, and would reuse a stale graph without a word.
-    written = [t for u in updates for t in (u.position, u.momentum) if t is not None]
-    torch.autograd.graph.increment_version(written)
+    torch.autograd.graph.increment_version([t for update in updates for t in update.written])
     return True
 
 
 def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
     jobs, programs = [], 0
     for update in updates:
-        position, grad, momentum, _, _, key = update
+        position, grad, momentum, _, _, key, rounded, start = update
         size = position.numel() // update.chains
-        addresses = (0 if t is None else t.data_ptr() for t in (position, grad, momentum))
+        addresses = (0 if t is None else t.data_ptr() for t in (position, grad, momentum, rounded))
         key = key if isinstance(key, int) else key.data_ptr()
-        job = (programs, size, *addresses, key & noise.LOW_BITS, key >> 32)
+        job = (programs, size, start, *addresses, key & noise.LOW_BITS, key >> 32)
         jobs.append([_tagged(word) for word in job])
-        programs += update.chains * -(-size // (4 * _QUADS))
+        programs += update.chains * -(-(start % 4 + size) // (4 * _QUADS))
     slots = next(count for count in _SLOTS if count >= len(jobs))
     jobs += [[_tagged(programs)] * len(jobs[0])] * (slots - len(jobs))  # No program reaches these.
 
@@ -64,7 +68,8 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
         *zip(*jobs, strict=True),
         step,
         *map(_passed, (first.decay, *first.rule)),
-        REAL=_REALS[first.position.dtype],
+        REAL=_TYPES[first.position.dtype],
+        STORED=_TYPES[first.grad.dtype],
         MOMENTUM=first.momentum is not None,
         STACKED=isinstance(first.key, Tensor),
         QUADS=_QUADS,
@@ -146,50 +151,76 @@ def _normals(quads: tl.tensor, step: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _widened(stored: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    if stored.dtype == tl.int16:
+        stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return stored.to(REAL)
+
+
+@triton.jit
+def _narrowed(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    if tl.int16 == STORED:
+        bits = value.to(tl.int32, bitcast=True)
+        value = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, -1)
+    return value.to(STORED)
+
+
+@triton.jit
 def _move(
     addresses: tl.tuple,
-    first: tl.tensor,
-    count: tl.tensor,
-    step: tl.tensor,
-    key: tl.tensor,
+    span: tl.tuple,
+    stream: tl.tuple,
     coefficients: tl.tuple,
     REAL: tl.constexpr,
+    STORED: tl.constexpr,
     MOMENTUM: tl.constexpr,
     QUADS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    """Apply the ``Rule`` to ``count`` elements, of which the first is the stream's ``first``."""
+    """Apply the ``Rule`` to the elements in ``span``, counted from the addresses."""
     position = addresses[0].to(tl.pointer_type(REAL))
-    grad = addresses[1].to(tl.pointer_type(REAL))
+    grad = addresses[1].to(tl.pointer_type(STORED))
     momentum = addresses[2].to(tl.pointer_type(REAL))
+    rounded = addresses[3].to(tl.pointer_type(STORED))
     offsets = tl.arange(0, 4 * QUADS)
     if WHOLE:  # Lets the compiler move 16 bytes at a time.
         position, grad = tl.multiple_of(position, 16), tl.multiple_of(grad, 16)
-        momentum, count = tl.multiple_of(momentum, 16), count // 4 * 4
-    inside = offsets < count
+        momentum, rounded = tl.multiple_of(momentum, 16), tl.multiple_of(rounded, 16)
+        inside = offsets < span[1] // 4 * 4
+    else:
+        inside = (offsets >= span[0]) & (offsets < span[1])
 
     decay, kick, spread, glide, retain = coefficients
+    first_quad, step, key = stream
     theta = tl.load(position + offsets, inside)
-    push = -kick * (tl.load(grad + offsets, inside) + decay * theta)
+    if STORED != REAL:
+        given = _widened(tl.load(rounded + offsets, inside), REAL)
+        theta = tl.where(_widened(_narrowed(theta, STORED), REAL) == given, theta, given)
+    push = -kick * (_widened(tl.load(grad + offsets, inside), REAL) + decay * theta)
     if MOMENTUM:
         push += tl.load(momentum + offsets, inside)
-    jolt = spread * _normals(first // 4 + tl.arange(0, QUADS), step, key).to(REAL)
+    jolt = spread * _normals(first_quad + tl.arange(0, QUADS), step, key).to(REAL)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
     if MOMENTUM:
         refreshed = retain * push + jolt
         tl.store(momentum + offsets, refreshed, inside)
-        tl.store(position + offsets, theta + glide * (push + refreshed), inside)
+        theta += glide * (push + refreshed)
     else:
-        tl.store(position + offsets, theta + (push + jolt), inside)
+        theta += push + jolt
+    tl.store(position + offsets, theta, inside)
+    if STORED != REAL:
+        tl.store(rounded + offsets, _narrowed(theta, STORED), inside)
 
 
 @triton.jit(do_not_specialize=["step", "decay", "kick", "spread", "glide", "retain"])
 def _update(
     first_programs: tl.tuple,
     sizes: tl.tuple,
+    starts: tl.tuple,
     positions: tl.tuple,
     grads: tl.tuple,
     momenta: tl.tuple,
+    roundeds: tl.tuple,
     key_lows: tl.tuple,
     key_highs: tl.tuple,
     step: tl.tensor,
@@ -199,6 +230,7 @@ def _update(
     glide: tl.tensor,
     retain: tl.tensor,
     REAL: tl.constexpr,
+    STORED: tl.constexpr,
     MOMENTUM: tl.constexpr,
     STACKED: tl.constexpr,
     QUADS: tl.constexpr,
@@ -208,22 +240,25 @@ def _update(
     for other in tl.static_range(1, len(first_programs)):
         slot += (program >= (first_programs[other] >> 1).to(tl.int32)).to(tl.int32)
     program -= _pick(first_programs, slot).to(tl.int32)
-    size = _pick(sizes, slot)
+    size, start = _pick(sizes, slot), _pick(starts, slot)
+    lead = start % 4  # Noise comes in fours, and a shard may begin inside one.
     key = _pick(key_lows, slot) | _pick(key_highs, slot) << 32
     skipped = 0
     if STACKED:
-        programs_a_chain = ((size + 4 * QUADS - 1) // (4 * QUADS)).to(tl.int32)
+        programs_a_chain = ((lead + size + 4 * QUADS - 1) // (4 * QUADS)).to(tl.int32)
         chain, program = program // programs_a_chain, program % programs_a_chain
         key, skipped = tl.load(key.to(tl.pointer_type(tl.int64)) + chain), chain * size
     if step.dtype.is_ptr():
         step = tl.load(step)
 
-    first = program.to(tl.int64) * (4 * QUADS)
-    count = tl.minimum(size - first, 4 * QUADS).to(tl.int32)
-    offset = (skipped + first) * (REAL.primitive_bitwidth // 8)
-    position, grad = _pick(positions, slot) + offset, _pick(grads, slot) + offset
-    momentum = _pick(momenta, slot) + offset if MOMENTUM else position
-    addresses = position, grad, momentum
+    first = program.to(tl.int64) * (4 * QUADS) - lead
+    span = tl.maximum(-first, 0).to(tl.int32), tl.minimum(size - first, 4 * QUADS).to(tl.int32)
+    wide = (skipped + first) * (REAL.primitive_bitwidth // 8)
+    stored = (skipped + first) * (STORED.primitive_bitwidth // 8)
+    position, grad = _pick(positions, slot) + wide, _pick(grads, slot) + stored
+    momentum = _pick(momenta, slot) + wide if MOMENTUM else position
+    rounded = _pick(roundeds, slot) + stored if STORED != REAL else position
+    addresses, stream = (position, grad, momentum, rounded), ((start + first) // 4, step, key)
     coefficients = (
         _coefficient(decay, REAL),
         _coefficient(kick, REAL),
@@ -231,7 +266,7 @@ def _update(
         _coefficient(glide, REAL),
         _coefficient(retain, REAL),
     )
-    if ((position | grad | momentum) % 16 == 0) & (count % 4 == 0):
-        _move(addresses, first, count, step, key, coefficients, REAL, MOMENTUM, QUADS, True)
+    if ((position | grad | momentum | rounded) % 16 == 0) & (span[0] == 0) & (span[1] % 4 == 0):
+        _move(addresses, span, stream, coefficients, REAL, STORED, MOMENTUM, QUADS, True)
     else:
-        _move(addresses, first, count, step, key, coefficients, REAL, MOMENTUM, QUADS, False)
+        _move(addresses, span, stream, coefficients, REAL, STORED, MOMENTUM, QUADS, False)

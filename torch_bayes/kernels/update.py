@@ -25,7 +25,8 @@ class Rule(NamedTuple):
 class Update(NamedTuple):
     """One parameter's share of a step.
 
-    The tensors are dense and contiguous, and agree in shape, device and type (float32 or float64).
+    The tensors are dense and contiguous, and agree in shape, device and type (float32 or float64),
+    except that ``grad`` has the type of ``rounded`` where there is one.
     """
 
     position: Tensor
@@ -35,6 +36,15 @@ class Update(NamedTuple):
     rule: Rule
     #: The noise's key; or, for chains stacked on the first axis, their ``stream_keys``.
     key: int | Tensor
+    #: A 16-bit parameter, of which ``position`` is the float32 master copy. Where it is not the
+    #: rounded ``position`` the user has set it, and the step starts from it. It gets the result.
+    rounded: Tensor | None = None
+    #: For a shard, the place of its first element in the whole parameter, which keys its noise.
+    start: int = 0
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [t for t in (self.position, self.momentum, self.rounded) if t is not None]
 
     @property
     def chains(self) -> int:

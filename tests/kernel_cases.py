@@ -1,0 +1,55 @@
+"""Checks that every kernel must pass, on whichever device it serves."""
+
+import torch
+
+from support import assert_same_bits
+from torch_bayes.kernels import Rule, Update
+
+RULE = Rule(kick=0.3, noise=0.7, glide=0.2, retain=0.9)
+
+
+def after_whole_and_shards(kernel, sizes, momentum, device="cpu"):
+    def update(tensors, start):
+        position, grad, buffer = tensors
+        return Update(position, grad, buffer if momentum else None, 0.1, RULE, 7, start=start)
+
+    whole = torch.randn(3, sum(sizes), device=device)
+    sharded = whole.clone()
+    kernel.apply([update(whole, 0)], 2)
+    parts = enumerate(sharded.split(sizes, 1))
+    kernel.apply([update(part, sum(sizes[:index])) for index, part in parts], 2)
+    return whole, sharded
+
+
+def assert_converts_as_torch_does(kernel, dtype, device="cpu", stride=1):
+    """On every finite 16-bit number, at the ties between them, and on either side of those."""
+
+    def stay(master, rounded, grad):
+        kernel.apply([Update(master, grad, None, 0.0, Rule(-1.0, 0.0), 0, rounded)], 1)
+
+    every = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    every = every[every.isfinite()].sort().values
+    numbers, above = every[:-1:stride].clone(), every[1::stride].float()
+    stay(master := torch.full_like(above, 0.3), numbers.clone(), torch.zeros_like(numbers))
+    assert_same_bits(master, numbers.float().where(numbers != 0.3, 0.3))
+
+    ties = numbers.float() / 2 + above / 2
+    for values in (ties, ties.nextafter(above), ties.nextafter(numbers.float())):
+        stay(master := values.clone(), rounded := values.to(dtype), torch.zeros_like(numbers))
+        assert_same_bits([master, rounded], [values, values.to(dtype)])
+
+    grad = torch.tensor([6e4, -6e4, torch.inf, torch.nan], dtype=dtype, device=device)
+    stay(master := grad.float().sign().nan_to_num() * 2**15, rounded := master.to(dtype), grad)
+    torch.testing.assert_close(rounded, master.to(dtype), rtol=0, atol=0, equal_nan=True)
+    assert rounded[2:].isfinite().tolist() == [False, False]
+
+
+def assert_master_moves_as_float32(kernel, dtype, momentum, device="cpu"):
+    master, grad, buffer = torch.randn(3, 1031, device=device)
+    rounded, grad = master.to(dtype), grad.to(dtype)
+    plain, plain_buffer = master.clone(), buffer.clone()
+    rounded[::7] = plain[::7] = 8.0  # As when the user loads weights.
+    buffers = (buffer, plain_buffer) if momentum else (None, None)
+    kernel.apply([Update(master, grad, buffers[0], 0.1, RULE, 7, rounded, start=3)], 2)
+    kernel.apply([Update(plain, grad.float(), buffers[1], 0.1, RULE, 7, start=3)], 2)
+    assert_same_bits([master, buffer, rounded], [plain, plain_buffer, plain.to(dtype)])
