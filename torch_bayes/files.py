@@ -1,6 +1,7 @@
 """Stored files: safetensors with JSON metadata, written whole or not at all."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -111,6 +112,12 @@ def reading(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
         yield file, metadata
 
 
+def remove_unfinished(directory: Path, pattern: str) -> None:
+    """Delete what killed writers left of the files that match ``pattern``."""
+    for path in directory.glob(f".{pattern}.*.tmp"):
+        path.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     if path.is_dir():
@@ -123,5 +130,13 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            error.errno,
+            f"There is no room to write {path} ({error.strerror}). The files that were finished "
+            "before it are whole: make room, and resume from the last checkpoint.",
+        ) from error
     finally:
         temporary.unlink(missing_ok=True)

@@ -8,8 +8,12 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.optim import lr_scheduler
 
 import torch_bayes as tb
@@ -287,6 +291,22 @@ def test_the_step_that_distributed_checkpoints_take_changes_nothing(make):
     assert (len(samples), sampler.steps_taken) == (0, 0)
     train(model, sampler, 5)
     assert_same_bits(flat(model), flat(trained(make)[0]))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_a_distributed_checkpoint_resumes_to_the_same_bits(make, tmp_path):
+    is_exact = hasattr(make.func, "acceptance_rate")
+    dtype, settings = (torch.float32, {"warmup": 20}) if is_exact else (torch.bfloat16, {})
+    model, twin = mlp().to(dtype), mlp().to(dtype)
+    train(model, sampler := make(model.parameters(), **settings), 19)
+    dcp.save(get_optimizer_state_dict(model, sampler), checkpoint_id=tmp_path)
+    twin.load_state_dict(model.state_dict())
+    state = get_optimizer_state_dict(twin, resumed := make(twin.parameters(), **settings))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(twin, resumed, state)
+    train(model, sampler, 3)
+    train(twin, resumed, 3)
+    assert_same_bits(flat(twin), flat(model))
 
 
 def test_autograd_notices_the_update(make):

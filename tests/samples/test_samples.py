@@ -166,7 +166,7 @@ def test_a_bounded_directory_reopens_and_goes_on_as_if_never_closed(tmp_path):
     assert_same_bits([resumed.stack(), resumed.weights], [unbroken.stack(), unbroken.weights])
     with pytest.raises(ValueError, match="would delete some"):
         slopes([], directory=tmp_path, max_samples=2)
-    assert len(list(tmp_path.iterdir())) == 6
+    assert len(list(tmp_path.glob("*.safetensors*"))) == 6
 
 
 def test_a_subset_is_unbiased():

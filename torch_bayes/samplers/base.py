@@ -1,19 +1,26 @@
 """What every sampler keeps of the ``Optimizer`` contract: groups, step counts and checkpoints."""
 
-import hashlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..checks import as_seed
-from . import groups
+from .. import shards
+from ..checks import as_count, as_seed
+from ..ranks import Ranks, has_peers, ranks_holding
+from . import agreement, groups
 from .groups import Group
 
 Loss = TypeVar("Loss")
+
+
+class _Spread(NamedTuple):
+    group: Any
+    local_data: int | None
 
 
 class Sampler(torch.optim.Optimizer):
@@ -36,6 +43,9 @@ class Sampler(torch.optim.Optimizer):
 
     #: The tensors, shaped like the parameter, that the algorithm keeps in each parameter's state.
     buffer_names: ClassVar[tuple[str, ...]] = ()
+    # These belong to this process, and so are in no checkpoint: one resumes on other ranks too.
+    _spread: _Spread | None = None
+    _ranks: Ranks | None = None  # Known once they have met, at the first step.
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         if defaults["seed"] is None and has_peers():
@@ -81,6 +91,33 @@ class Sampler(torch.optim.Optimizer):
             if group.get("gibbs")
         }
 
+    @property
+    def ranks(self) -> Ranks:
+        """The processes that share this chain: those that DDP or FSDP2 spreads its weights over."""
+        if self._ranks is not None:
+            return self._ranks
+        found = ranks_holding(param for group in self.param_groups for param in group["params"])
+        if self._spread is None or not has_peers():
+            return found
+        if self._spread.group is not None:
+            return found._replace(groups=(self._spread.group,))
+        return found._replace(groups=found.groups or (torch.distributed.group.WORLD,))
+
+    def spread_over(self, group: Any = None, *, local_data: int | None = None) -> Self:
+        """Say which ranks share this chain, and how they share its data.
+
+        SGLD and SGHMC need this only where you average the gradients yourself. The Metropolis
+        family needs ``local_data``, to weigh each rank's loss and gradient by its examples.
+
+        Args:
+            group: A process group. None takes that of the DDP or FSDP2 model, or else all ranks.
+            local_data: How many of the ``num_data`` examples this rank's closure averages over.
+        """
+        if local_data is not None:
+            local_data = as_count("local_data", local_data, least=1)
+        self._spread, self._ranks = _Spread(group, local_data), None
+        return self
+
     def forget_loss(self) -> None:
         """Say that the loss has changed, to a sampler that keeps its last value."""
 
@@ -121,7 +158,7 @@ class Sampler(torch.optim.Optimizer):
         loaded: dict[Tensor, dict[str, Any]] = {}
 
         def check(_: torch.optim.Optimizer, source: dict[str, Any]) -> dict[str, Any]:
-            loaded.update(self._matched_state(source))
+            loaded.update(self._matched_state(source := self._unpacked(source)))
             pairs = zip(self.param_groups, source["param_groups"], strict=True)
             return {**source, "state": {}, "param_groups": [groups.restored(*p) for p in pairs]}
 
@@ -136,27 +173,40 @@ class Sampler(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def _meet_ranks(self, *, with_gradients: bool) -> Ranks:
+        """Before this process's first step, check that the chain's other ranks will take it too."""
+        if self._ranks is None:
+            if (ranks := self.ranks).are_several:
+                settings, steps = self._setting_values(), self.steps_taken
+                agreement.check_one_chain(ranks, self.param_groups, settings, steps, with_gradients)
+            self._ranks = ranks if ranks.are_several else Ranks()
+        return self._ranks
+
+    def _setting_values(self) -> list[Any]:
+        names = sorted(self.defaults.keys() - {"origin", "fused", "differentiable"})
+        return [group[name] for group in self.param_groups for name in names]
+
     def _record_origin(self) -> None:
         """Before the first step, note a digest of the settings, weights and gradients.
 
         Two experiments often share a seed. This tells them apart, so that one is never taken to be
         resuming the other's draws. It lives in the groups, which every kind of checkpoint keeps.
         """
-        digest = hashlib.blake2b(digest_size=7)
+        params = [param for group in self.param_groups for param in group["params"]]
+        own = agreement.digest(
+            [*self._setting_values(), *params, *(param.grad for param in params)]
+        )
+        origin = agreement.digest(self.ranks.gather(own))
         for group in self.param_groups:
-            names = sorted(self.defaults.keys() - {"origin", "fused", "differentiable"})
-            digest.update(repr([group[name] for name in names]).encode())
-            for param in group["params"]:
-                for tensor in (param, param.grad):
-                    if tensor is not None and not tensor.is_meta:
-                        values = tensor.detach().to_dense().flatten()
-                        digest.update(repr(values[:: 1 + len(values) // 64].tolist()).encode())
-        for group in self.param_groups:
-            group["origin"] = int.from_bytes(digest.digest())
+            group["origin"] = origin
 
     def _checked_settings(self, group: Group) -> Group:
         """A group's settings as plain values. Subclasses add their own."""
         return groups.checked_settings(group)
+
+    def _unpacked(self, source: dict[str, Any]) -> dict[str, Any]:
+        """Undoes whatever a subclass's ``state_dict`` does to torch's layout."""
+        return source
 
     def _has_own_buffers(self, names: set[str]) -> bool:
         return names == set(self.buffer_names)
@@ -196,12 +246,19 @@ class Sampler(torch.optim.Optimizer):
                             f"The checkpoint is of another model: parameter {index} has shape "
                             f"{tuple(tensor.shape)} there and {tuple(param.shape)} here."
                         )
-                copies = {key: value.to(param.device, copy=True) for key, value in tensors.items()}
-                yield param, saved | copies
+                for key, tensor in tensors.items():
+                    saved[key] = shards.placed_like(tensor.to(param.device, copy=True), param)
+                yield param, saved
 
 
-def has_peers() -> bool:
-    distributed = torch.distributed
-    if not distributed.is_available() or not distributed.is_initialized():
-        return False
-    return distributed.get_world_size() > 1
+def refuse_scaled_closure() -> None:
+    """``GradScaler.step`` refuses ``closure=``, but lets a positional one through."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is torch.GradScaler.step.__code__ and frame.f_locals["self"].is_enabled():
+            raise TypeError(
+                "GradScaler cannot unscale the gradients that a closure makes, so the chain would "
+                "be thousands of times too cold. Call scaler.scale(loss).backward(), and then "
+                "scaler.step(sampler) with no closure; or use bfloat16, which needs no scaler."
+            )
+        frame = frame.f_back

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import shards
 from ..checks import as_count, as_real, as_seed
 
 Group = dict[str, Any]
@@ -121,8 +122,9 @@ def check_parameters(params: list[Tensor]) -> None:
                 f"Cannot sample a parameter of type {param.dtype}: keep it as real floating-point "
                 "numbers (torch.view_as_complex gives a complex view of them)."
             )
-        if param.layout != torch.strided or hasattr(param, "device_mesh"):
-            raise TypeError("Cannot sample a sparse or sharded parameter: use a dense tensor.")
+        if param.layout != torch.strided:
+            raise TypeError("Cannot sample a sparse parameter: use a dense tensor.")
+        shards.start_of(param)  # Refuses shards whose elements it cannot number.
 
 
 def _spelling(group: Group) -> str | None:

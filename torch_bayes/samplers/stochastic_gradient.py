@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from .. import shards
 from ..checks import divergence_message
-from ..kernels import Coefficient, Kernel, Rule, Update, choose_kernel, stream_key
+from ..kernels import Coefficient, Kernel, Rule, Update, choose_kernel, reference, stream_key
 from . import groups
-from .base import Loss, Sampler
+from .base import Loss, Sampler, refuse_scaled_closure
 from .groups import Group
+
+_SHAPED = ("momentum", "master")  # The state that has its parameter's shape.
 
 
 def sqrt(value: Coefficient) -> Coefficient:
@@ -21,6 +24,7 @@ def sqrt(value: Coefficient) -> Coefficient:
 
 
 class _Move(NamedTuple):
+    #: The parameter, or this rank's shard of it.
     param: Tensor
     state: dict[str, Any]
     kernel: Kernel
@@ -55,6 +59,7 @@ class StochasticGradientSampler(Sampler):
         """
         loss = None
         if closure is not None:
+            refuse_scaled_closure()
             with torch.enable_grad():
                 loss = closure()
         self._advance()
@@ -97,6 +102,7 @@ class StochasticGradientSampler(Sampler):
         # Gathering comes first, so that a bad setting in any group leaves every weight as it was.
         if not (moves := self._gather(rules)):
             return
+        self._meet_ranks(with_gradients=True)
         step = self._count_step(count_on, moves[0].param.is_cuda)
         finite = self._apply(moves, step)
         for move in moves:
@@ -131,19 +137,15 @@ class StochasticGradientSampler(Sampler):
         for group, rule in zip(self.param_groups, rules, strict=True):
             decay = groups.weight_decay(group)
             for index, param in enumerate(group["params"], first_index):
-                if (grad := param.grad) is None:
+                if param.grad is None:
                     self._note_missing_gradient(param)
                     continue
                 state = self._state_of(param)
                 if rule is not None:
                     key = keys[param] if keys else stream_key(group["seed"], group["chain"], index)
-                    momentum = state.get("momentum")
-                    if _is_ready(param, grad, momentum) and isinstance(decay, float):
-                        update = Update(param, grad, momentum, decay, rule, key)
-                    else:
-                        update = Update(*_converted(param, grad, state, decay), rule, key)
+                    own, update = _update_of(param, state, decay, rule, key)
                     device = "cpu" if param.is_cpu else param.device  # The first is quicker.
-                    moves.append(_Move(param, state, choose_kernel(device, group["fused"]), update))
+                    moves.append(_Move(own, state, choose_kernel(device, group["fused"]), update))
             first_index += len(group["params"])
         return moves
 
@@ -154,7 +156,7 @@ class StochasticGradientSampler(Sampler):
             updates[move.kernel].append(move.update)
         finite = [kernel(batch, step) for kernel, batch in updates.items()]
         for param, _, _, update in moves:
-            if update.position is not param:
+            if update.position is not param and update.rounded is None:
                 param.detach().copy_(update.position)
         torch.clear_autocast_cache()  # Or an enclosing autocast block would keep the old weights.
         return all(finite)
@@ -164,7 +166,10 @@ class StochasticGradientSampler(Sampler):
         state.setdefault("step", 0)
         for name in self.buffer_names:
             if name not in state:
-                state[name] = param.new_zeros(param.shape, dtype=_working_type(param))
+                state[name] = _working_copy(param).zero_()
+        # Even at lr = 0: a distributed checkpoint restores only the state that such a step makes.
+        if param.itemsize < 4 and "master" not in state:
+            state["master"] = _working_copy(param)
         return state
 
     def _note_missing_gradient(self, param: Tensor) -> None:
@@ -183,48 +188,67 @@ def _working_type(param: Tensor) -> torch.dtype:
     return torch.float64 if param.dtype == torch.float64 else torch.float32
 
 
-def _is_ready(param: Tensor, grad: Tensor, momentum: Tensor | None) -> bool:
+def _working_copy(param: Tensor) -> Tensor:
+    layout = torch.contiguous_format
+    return param.detach().to(_working_type(param), copy=True, memory_format=layout)
+
+
+def _update_of(
+    param: Tensor, state: dict[str, Any], decay: float | Tensor, rule: Rule, key: int | Tensor
+) -> tuple[Tensor, Update]:
+    """This rank's part of a parameter, and its update in the form that kernels take."""
+    assert param.grad is not None
+    grad, start, kept = param.grad, 0, state
+    if shards.is_sharded(param):
+        _conform(state, param)
+        kept = {name: shards.local(t) for name, t in state.items() if name in _SHAPED}
+        if isinstance(decay, Tensor):
+            decay = shards.local(shards.placed_like(decay.expand(param.shape), param))
+        grad, start = shards.local(shards.placed_like(grad, param)), shards.start_of(param)
+        param = shards.local(param)
+
+    is_16_bit = param.itemsize < 4
+    if isinstance(decay, float) and _is_ready(param, grad, kept):
+        position, rounded = (kept["master"], param) if is_16_bit else (param, None)
+        return param, Update(position, grad, kept.get("momentum"), decay, rule, key, rounded, start)
+
+    with torch.no_grad():
+        _conform(kept, param)
+        _check_shape(grad, param)
+        position = reference.follow(kept["master"], param) if is_16_bit else param.contiguous()
+        grad = grad.to_dense().to(position)
+        if isinstance(decay, Tensor):
+            grad, decay = grad.addcmul(decay.to(position).expand_as(position), position), 0.0
+    momentum = kept.get("momentum")
+    return param, Update(position, grad.contiguous(), momentum, decay, rule, key, None, start)
+
+
+def _is_ready(param: Tensor, grad: Tensor, state: dict[str, Any]) -> bool:
     """Whether a kernel can take the tensors as they are, which is the usual case.
 
     Kernels work on raw memory, and the model may have been cast, moved or resized at any time.
     """
-    dtype, device, shape = param.dtype, param.device, param.shape
-    for other in (grad,) if momentum is None else (grad, momentum):
+    device, shape = param.device, param.shape
+    buffers = [(state[name], _working_type(param)) for name in _SHAPED if name in state]
+    for other, dtype in ((grad, param.dtype), *buffers):
         if other.dtype is not dtype or other.device != device or other.shape != shape:
             return False
         if other.layout is not torch.strided or not other.is_contiguous():
             return False
-    return dtype.itemsize >= 4 and param.is_contiguous()
+    return param.is_contiguous()
 
 
-@torch.no_grad()
-def _converted(
-    param: Tensor, grad: Tensor, state: dict[str, Any], decay: float | Tensor
-) -> tuple[Tensor, Tensor, Tensor | None, float]:
-    """Position, gradient, momentum and decay in the form that kernels take."""
-    position = param.contiguous() if param.itemsize >= 4 else _master_copy(param, state)
-    grad = _like(position, grad.to_dense())
-    if isinstance(decay, Tensor):
-        grad = _like(position, grad.addcmul(decay.to(position).expand_as(position), position))
-        decay = 0.0
-    if "momentum" in state:
-        state["momentum"] = _like(position, state["momentum"])
-    return position, grad, state.get("momentum"), decay
+def _conform(state: dict[str, Any], param: Tensor) -> None:
+    """Let the state follow a parameter that has been cast or moved."""
+    for name in _SHAPED:
+        if name in state:
+            _check_shape(state[name], param)
+            state[name] = state[name].to(param.device, _working_type(param)).contiguous()
 
 
-def _like(position: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.shape != position.shape:
+def _check_shape(tensor: Tensor, param: Tensor) -> None:
+    if tensor.shape != param.shape:
         raise ValueError(
-            f"A parameter has shape {tuple(position.shape)}, but its gradient or momentum has "
+            f"A parameter has shape {tuple(param.shape)}, but its gradient or momentum has "
             f"{tuple(tensor.shape)}. Build a new sampler after resizing a parameter."
         )
-    return tensor.to(position).contiguous()
-
-
-def _master_copy(param: Tensor, state: dict[str, Any]) -> Tensor:
-    """A 16-bit parameter in float32, where a step is not lost to rounding."""
-    widened = param.float()
-    state["master"] = master = _like(widened, state.get("master", widened))
-    # Wherever the parameter is no longer the rounded copy, the user has set it. In place, because
-    # a CUDA graph goes on using the tensor that it captured.
-    return torch.where(master.to(param.dtype) == param, master, widened, out=master)

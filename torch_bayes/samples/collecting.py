@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..checks import DivergenceError, all_finite, as_count, divergence_message
+from ..checks import DivergenceError, as_count, divergence_message
+from ..ranks import Ranks, all_finite_everywhere, ranks_sharding
 from .snapshots import PRIOR, Snapshot
 
 # Off the CPU the kernels do not look for NaN, and a long burn-in should not run on in vain.
@@ -29,6 +30,8 @@ class Chain(Protocol):
     def statistics(self) -> dict[str, Any]: ...
     @property
     def precisions(self) -> dict[str, Tensor]: ...
+    @property
+    def ranks(self) -> Ranks: ...
     def register_step_pre_hook(self, hook: Any) -> RemovableHandle: ...
     def register_step_post_hook(self, hook: Any) -> RemovableHandle: ...
 
@@ -52,10 +55,13 @@ class Thinning:
                 "SGD at temperature=0."
             )
         sampled = {param for group in sampler.param_groups for param in group["params"]}
-        if sampled.isdisjoint(model.parameters()):
+        self._sharded = list(sampled) if ranks_sharding(sampled).are_several else []
+        # After a forward pass, FSDP2 lists its shards only in the state dict.
+        held = model.state_dict(keep_vars=True).values() if self._sharded else model.parameters()
+        if sampled.isdisjoint(held):
             raise ValueError(
                 "The sampler holds none of this model's parameters, so every draw would be the "
-                "same. Build it on model.parameters()."
+                "same. Build it on model.parameters(), after any fully_shard."
             )
         if hasattr(sampler, "warming_up"):
             refuse_running_statistics(model)
@@ -66,9 +72,12 @@ class Thinning:
     def is_draw(self) -> bool:
         """Whether the step just taken is a draw. Raises if the chain has diverged."""
         step = self.sampler.steps_taken
-        if self.sampler.diverged_at is not None:
+        # Only one rank may see its shard diverge, and must not leave the others waiting for it.
+        if self.sampler.diverged_at is not None and not self._sharded:
             raise DivergenceError(divergence_message(self.sampler.diverged_at))
-        if step % STEPS_BETWEEN_CHECKS == 0 and not all_finite(self.model.parameters()):
+        if step % STEPS_BETWEEN_CHECKS == 0 and not all_finite_everywhere(
+            self._sharded or self.model.parameters()
+        ):
             raise DivergenceError(divergence_message(step))
         due = step == next_draw(step - 1, self.burn_in, self.every)
         return due and self.sampler.draw_weight > 0

@@ -45,7 +45,7 @@ def to_arviz(subject: Subject, chains: Sequence[Sequence[Draw]], read: Reader) -
     except ImportError as error:
         raise ImportError('to_arviz needs ArviZ: pip install ".[arviz]"') from error
 
-    sampled = {name for name, param in subject.named_parameters() if param.requires_grad}
+    sampled = {name for name, tensor in subject.members().items() if tensor.requires_grad}
     posterior = {
         name.removeprefix(PRIOR).removeprefix("model."): (
             t.float() if t.itemsize < 4 else t

@@ -1,11 +1,7 @@
 """A store of posterior draws, and the model average over them."""
 
-import contextlib
-import json
 import operator
-import sys
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,19 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Forward, call_model
-from ..checks import DivergenceError, as_count, as_real, check_fits, divergence_message
+from ..checks import all_finite, as_count, check_fits
 from ..files import PathLike
 from ..likelihoods import Likelihood, checked_likelihood
 from ..predicting import concatenate, join, over_batches
 from ..prediction import Prediction
-from . import exporting, stores
+from ..ranks import Ranks, has_peers
+from . import batch_norm, exporting, stores
 from .averaging import Average, finite_average
-from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching
-from .ledger import Draw, Ledger
-from .snapshots import PRIOR, Snapshot, Subject, stored_likelihood
+from .ledger import Draw
+from .recording import Recorder
+from .snapshots import Snapshot
 
 
-class Samples:
+class Samples(Recorder):
     """Posterior draws θₛ with weights wₛ, which predict by averaging:
 
         p(y | x, data) ≈ Σₛ wₛ·p(y | x, θₛ) / Σₛ wₛ
@@ -33,11 +30,14 @@ class Samples:
     Each draw keeps its own parameters, buffers and noise level. ``samples[i]`` is a state dict.
 
     Args:
-        model: The network that the sampler moves. Predicting leaves it unchanged.
+        model: The network that the sampler moves. Predicting leaves it unchanged. It may be
+            compiled, wrapped or sharded: draws have the plain model's names and shapes.
         likelihood: What its outputs mean.
         directory: Keeps draws on disk, with flat memory. An existing directory reopens.
         max_samples: Keeps at most this many draws, spread over the whole run. The weight of a
             dropped draw goes to its neighbours.
+        keep: ``"sampled"`` leaves out the parameters that are frozen or that the sampler does not
+            hold, and checks by a digest that the model still has them. ``"all"`` stores them too.
         forward: ``forward(model, x)``, in place of the default call in every prediction.
 
     Example:
@@ -55,121 +55,38 @@ class Samples:
     Welling and Teh (2011), "Bayesian learning via stochastic gradient Langevin dynamics".
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        likelihood: Likelihood | None = None,
-        *,
-        directory: PathLike | None = None,
-        max_samples: int | None = None,
-        forward: Forward | None = None,
-    ) -> None:
-        self._subject = Subject(model, likelihood)
-        if max_samples is not None:
-            max_samples = as_count("max_samples", max_samples, least=1)
-        self.max_samples, self.forward = max_samples, forward
-        self._ledger = Ledger()
-        self._store: stores.Store = stores.MemoryStore()
-        self._collecting: set[int] = set()
-        if directory is not None:
-            self._reopen(stores.DirectoryStore(directory))
-
-    @property
-    def model(self) -> nn.Module:
-        return self._subject.model
-
-    @property
-    def likelihood(self) -> Likelihood | None:
-        return self._subject.likelihood
-
     @property
     def weights(self) -> Tensor:
         """Each draw's weight, in float64 and not normalised."""
-        return torch.tensor(self._ledger.weights(), dtype=torch.float64)
+        return torch.tensor(self._archive.ledger.weights(), dtype=torch.float64)
 
     @property
     def chains(self) -> list[int]:
         """Each draw's chain. Draws are in order of chain, and then of time."""
-        return [draw.chain for draw in self._ledger.draws()]
+        return [draw.chain for draw in self._archive.ledger.draws()]
 
     @property
     def steps(self) -> list[int | None]:
         """Each draw's sampler step, or None if it came from ``add``."""
-        return [draw.step for draw in self._ledger.draws()]
-
-    def __len__(self) -> int:
-        return len(self._ledger)
+        return [draw.step for draw in self._archive.ledger.draws()]
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no draw {index}: these Samples hold {len(self)}.")
-        snapshot = self._store.read(self._ledger.draws()[index])
-        state = self.model.state_dict()  # With any extra state, so that the model can load it.
-        state.update(self._subject.as_state_dict({name: t.clone() for name, t in snapshot.items()}))
+        snapshot = self._archive.read(self._archive.ledger.draws()[index])
+        if self._source.fixed:
+            self._source.check_runs_here()
+        live = self._source.tensors()
+        copies = {name: snapshot.get(name, live[name]).detach().clone() for name in live}
+        state = self._source.plain_state()  # With any extra state, so that the model can load it.
+        state.update(self._source.as_state_dict(copies))
         return state
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"Samples(draws={len(self)}, chains={len(self._ledger.chains)})"
-
-    def add(self, *, weight: float = 1.0, chain: int = 0) -> None:
-        """Store the model's parameters and buffers as they are now."""
-        weight, chain = as_real("weight", weight, positive=True), as_count("chain", chain)
-        self._take(self._ledger.next_draw(chain, weight), {})
-        last = self._ledger.last_collected(chain)
-        if weight == 1 and last is not None and last.weight != 1:
-            warnings.warn(
-                f"This draw weighs 1, beside others that weigh their step ({last.weight:g}). "
-                "Pass weight=sampler.draw_weight.",
-                stacklevel=2,
-            )
-
-    @contextlib.contextmanager
-    def collect(
-        self, sampler: Chain, *, burn_in: int = 0, every: int = 1, chain: int = 0
-    ) -> Iterator[Self]:
-        """Store a draw at steps burn_in + every, burn_in + 2·every, …, weighted by its step size.
-
-        Steps are the sampler's own count, so entering again continues. After a checkpoint is
-        loaded, the draws past its step are replaced. Another run's draws are refused.
-        """
-        thinning, chain = Thinning(sampler, self.model, burn_in, every), as_count("chain", chain)
-        if chain in self._collecting:
-            raise ValueError(f"Chain {chain} is already being collected: pass another chain=.")
-        self._ledger.check_same_run(chain, *identity(sampler))
-
-        def rewind(step: int) -> None:
-            self._ledger.check_same_run(chain, *identity(sampler))
-            self.discard_after(step, chain=chain)
-
-        def take(step: int) -> None:
-            draw = self._ledger.next_draw(chain, sampler.draw_weight, step, *identity(sampler))
-            draw = draw._replace(statistics=json.dumps(sampler.statistics))
-            self._take(draw, sampled_precisions(sampler))
-
-        self._collecting.add(chain)
-        try:
-            with watching(thinning, rewind, take):
-                yield self
-        finally:
-            self._collecting.remove(chain)
-
-    def record(self, stacks: Snapshot, reports: dict[int, Report], step: int, origin: int) -> None:
-        """For ``tb.sample``: a draw of each chain that reports, from its row of ``stacks``."""
-        live, description = self._subject.tensors(), self._subject.description()
-        on_host = {name: stacks.get(name, tensor).detach().cpu() for name, tensor in live.items()}
-        for chain, (run, weight, statistics, precisions) in reports.items():
-            snapshot = {name: t[chain] if name in stacks else t for name, t in on_host.items()}
-            draw = self._ledger.next_draw(chain, weight, step, run, origin)
-            draw = draw._replace(statistics=json.dumps(statistics))
-            self._write(draw, snapshot | precisions, description)
-
-    def discard_after(self, step: int, *, chain: int = 0) -> None:
-        """Delete a chain's draws from after a sampler step, such as those of a diverging end."""
-        for draw in reversed(self._ledger.rewind(chain, as_count("step", step))):
-            self._drop(draw)
+        return f"Samples(draws={len(self)}, chains={len(self._archive.ledger.chains)})"
 
     def predict(
         self,
@@ -185,7 +102,7 @@ class Samples:
 
         For regression, ``joint=True`` adds ``covariance`` and ``sample_functions``.
         """
-        draws, weights, run = self._draws(), self._ledger.weights(), self._subject.runner()
+        draws, weights, run = self._draws(), self._archive.ledger.weights(), self._runner()
         if likelihood is None and self.likelihood is None:
             raise ValueError(
                 "These Samples have no likelihood: pass one, as in predict(x, tb.Categorical())."
@@ -198,7 +115,7 @@ class Samples:
 
             average = Average(expected=len(draws))
             for draw, weight in zip(draws, weights, strict=True):
-                snapshot = self._store.read(draw)
+                snapshot = self._archive.read(draw)
                 if likelihood is not None:  # It counts as given, even if it is our own object.
                     snapshot = {k: t for k, t in snapshot.items() if k.startswith("model.")}
                 average.add(run(snapshot, predict_draw), weight)
@@ -216,12 +133,12 @@ class Samples:
         forward: Forward | None = None,
     ) -> Tensor:
         """The network's outputs under each draw, in eval mode: (draw, n, …)."""
-        draws, run = self._draws(), self._subject.runner()
+        draws, run = self._draws(), self._runner()
 
         def run_batch(inputs: Any) -> Tensor:
             outputs = []
             for draw in draws:
-                output = run(self._store.read(draw), lambda: self._output(inputs, forward))
+                output = run(self._archive.read(draw), lambda: self._output(inputs, forward))
                 check_fits(len(draws) * output.nbytes, "The outputs", "Pass fewer inputs.")
                 outputs.append(output)
             return torch.stack(outputs)
@@ -229,17 +146,17 @@ class Samples:
         return concatenate(over_batches(run_batch, self.model, x, batch_size, differentiable), 1)
 
     def stack(self, *, trim: bool = False) -> dict[str, Tensor]:
-        """Each tensor of the state dict, with shape (chain, draw, …).
+        """Each stored tensor of the state dict, with shape (chain, draw, …).
 
         With ``trim``, longer chains lose their first draws to match the shortest.
         """
         chains = exporting.even_chains(self._draws(), trim)
-        return self._subject.as_state_dict(exporting.stacked(chains, self._read))
+        return self._source.as_state_dict(exporting.stacked(chains, self._read))
 
     def to_arviz(self, *, trim: bool = False) -> Any:
         """The draws, sampled precisions and the sampler's statistics, as ArviZ's own container."""
         chains = exporting.even_chains(self._draws(), trim)
-        return exporting.to_arviz(self._subject, chains, self._read)
+        return exporting.to_arviz(self._source, chains, self._read)
 
     def subset(self, count: int, *, generator: torch.Generator | None = None) -> "Samples":
         """At most ``count`` draws, spread over the run, whose average is unbiased for this one's.
@@ -253,15 +170,55 @@ class Samples:
         rows, repeats = torch.searchsorted(edges[:-1], points, right=True).unique(
             return_counts=True
         )
-        subset = Samples(self.model, self.likelihood, forward=self.forward)
+        subset = self._empty_copy()
         for row, weight in zip(rows.tolist(), repeats.tolist(), strict=True):
-            draw = subset._ledger.next_draw(draws[row].chain, float(weight))
-            subset._put(draw, self._store.read(draws[row]))
+            draw = subset._archive.ledger.next_draw(draws[row].chain, float(weight))
+            subset._put(draw, self._archive.read(draws[row]))
         return subset
+
+    def with_batch_norm_from(
+        self,
+        data: Any,
+        *,
+        directory: PathLike | None = None,
+        batch_size: int | None = None,
+        forward: Forward | None = None,
+    ) -> Self:
+        """New ``Samples``, in which each draw's BatchNorm statistics are those of its own weights.
+
+        The running statistics that a draw stores trail the chain, and saw dropout. This makes one
+        pass over ``data`` for each draw, in eval mode. The model and these draws are unchanged.
+
+        Args:
+            data: One batch or an iterable of batches, from the training set. Shuffle it.
+            directory: An empty directory for the result, which is otherwise in memory.
+            batch_size, forward: As for ``predict``.
+        """
+        draws, run, model = self._draws(), self._runner(), self._source.model
+        layers, result = batch_norm.layers_of(model), self._empty_copy(directory)
+        data = list(data) if isinstance(data, Iterator) else data
+        statistics = {tensor for layer in layers for tensor in batch_norm.statistics_of(layer)}
+        names = [name for name, tensor in self._source.tensors().items() if tensor in statistics]
+
+        def feed(inputs: Any) -> None:
+            self._output(inputs, forward)
+
+        def estimated() -> Snapshot:
+            batch_norm.estimate(layers, lambda: over_batches(feed, model, data, batch_size, False))
+            own = self._source.tensors()
+            return {name: own[name] for name in names}
+
+        for draw in draws:
+            snapshot = self._read(draw)
+            found = run(snapshot | {name: snapshot[name].clone() for name in names}, estimated)
+            if not all_finite(found.values()):
+                raise ValueError("The statistics hold NaN or infinity: check that the data do not.")
+            result._put(draw, snapshot | found)
+        return result
 
     def save(self, path: PathLike) -> None:
         """Write all draws, their weights and the likelihood to one safetensors file."""
-        stores.save(path, self._draws(), self._read, self._subject.description())
+        stores.save(path, self._draws(), self._read, self._source.description())
 
     @classmethod
     def load(
@@ -277,7 +234,8 @@ class Samples:
 
         Args:
             path: The file or directory.
-            model: A network of the same architecture. Its own weights are neither used nor changed.
+            model: A network of the same architecture. It is not changed, and of its weights only
+                those that the draws leave out are used.
             likelihood: Needed only for a class of your own, or if none was saved. A draw that has
                 its own noise level keeps it; to override that, pass a likelihood to ``predict``.
             directory: An empty directory to copy the draws to, if they do not fit in memory.
@@ -287,12 +245,14 @@ class Samples:
             opened = cls(model, likelihood, directory=path, forward=forward)
             if not len(opened):
                 raise ValueError(f"{path} holds no draws. Is it the directory that Samples had?")
+            opened._source.check_fixed()
             return opened if directory is None else cls.merge([opened], directory=directory)
         samples = cls(model, likelihood, directory=directory, forward=forward)
         samples._check_empty(directory)
         with stores.open_saved(path) as (draws, read, description):
             samples._adopt(description, read(draws[-1]), path)
-            samples._store.reserve(len(draws), read(draws[0]))
+            samples._source.check_fixed()
+            samples._archive.store.reserve(len(draws), read(draws[0]))
             for draw in draws:
                 samples._put(draw, read(draw))
         return samples
@@ -312,41 +272,68 @@ class Samples:
         merged = cls(parts[0].model, likelihood, directory=directory, forward=forward)
         merged._check_empty(directory)
         for index, part in enumerate(parts):
-            merged._subject.check_matches(part._subject.description(), f"Part {index}")
-        merged._store.reserve(sum(map(len, parts)), merged._subject.tensors())
+            merged._source.check_matches(part._source.description(), f"Part {index}")
+        # Weights that some part sampled, or fixed at other values, go into every draw.
+        fixed = [part._source.fixed.items() for part in parts if len(part)] or [{}.items()]
+        merged._source.fixed = {n: d for n, d in fixed[0] if all((n, d) in own for own in fixed)}
+        merged._archive.store.reserve(sum(map(len, parts)), merged._source.stored())
         for part in parts:
-            for chain, draws in sorted(part._ledger.chains.items()):
-                taken = merged._ledger.chains
+            live = part._source.tensors()
+            if lacking := {n: live[n] for n in part._source.fixed if n not in merged._source.fixed}:
+                part._source.check_fixed()
+            for chain, draws in sorted(part._archive.ledger.chains.items()):
+                taken = merged._archive.ledger.chains
                 number = max(taken) + 1 if chain in taken else chain
                 for draw in draws:
-                    merged._put(draw._replace(chain=number), part._read(draw))
+                    merged._put(draw._replace(chain=number), lacking | part._read(draw))
         return merged
+
+    def gather(self, group: Any = None) -> Self:
+        """The independent chains of all ranks, merged in each rank's memory. All must call it.
+
+        For draws that do not fit there, give each chain a directory, and ``merge`` those.
+
+        Args:
+            group: A process group. None takes all ranks.
+        """
+        ranks = Ranks((group,) if has_peers() else ())
+        chains = self._archive.written or self._archive.ledger.chains  # A directory may be shared.
+        draws = [draw for draw in self._archive.ledger.draws() if draw.chain in chains]
+        runs = [run for own in ranks.gather({d.run for d in draws if d.run}) for run in own]
+        if repeated := sorted({run for run in runs if runs.count(run) > 1}):
+            raise ValueError(
+                f"Several ranks hold draws of {repeated[0]}, so they are not independent. Give "
+                "each rank's sampler chain=rank. One chain over DDP or FSDP needs no gathering."
+            )
+        with ranks.failing_together():
+            state = self._state_of(draws)
+            size = sum(t.nbytes for snapshot in state["snapshots"] for t in snapshot.values())
+        total = sum(ranks.gather(size))
+        check_fits(total, "The draws of all ranks", "Merge their directories into another.")
+        parts = []
+        for each in ranks.gather(state):
+            parts.append(self._empty_copy())
+            parts[-1].load_state_dict(each)
+        return self.merge(parts)
 
     def _check_empty(self, directory: PathLike | None) -> None:
         if len(self):
             raise ValueError(f"{directory} already holds draws: give an empty directory.")
 
-    def _reopen(self, store: stores.DirectoryStore) -> None:
-        draws, checked = [], None
-        for draw, metadata in store.scan():
-            if (description := (metadata["model"], metadata["likelihood"])) != checked:
-                self._adopt(metadata, store.read(draw), store.directory)
-                checked = description
-            draws.append(draw)
-        if self.max_samples is not None and len(draws) > self.max_samples:
-            raise ValueError(
-                f"{store.directory} holds {len(draws)} draws, and max_samples={self.max_samples} "
-                "would delete some. Raise it, or take samples.subset(count)."
-            )
-        self._store, self._ledger = store, Ledger(draws)
+    def _empty_copy(self, directory: PathLike | None = None) -> Self:
+        other = type(self)(
+            self.model, self.likelihood, directory=directory, keep=self.keep, forward=self.forward
+        )
+        other._check_empty(directory)
+        other._source.fixed = self._source.fixed
+        return other
 
-    def _adopt(self, description: stores.Description, snapshot: Snapshot, source: object) -> None:
-        if self.likelihood is None:
-            self._subject.likelihood = stored_likelihood(description["likelihood"], snapshot)
-        self._subject.check_matches(description, source)
+    def _runner(self) -> Callable[[Snapshot, Callable[[], Any]], Any]:
+        self._source.check_runs_here()
+        return self._source.runner()
 
     def _output(self, inputs: Any, forward: Forward | None) -> Tensor:
-        return call_model(self.model, inputs, self.forward if forward is None else forward)
+        return call_model(self._source.model, inputs, self.forward if forward is None else forward)
 
     def _draws(self) -> list[Draw]:
         if not len(self):
@@ -354,39 +341,11 @@ class Samples:
                 "These Samples are empty. Train inside `with samples.collect(sampler)` for at "
                 "least burn_in + every steps, or call add()."
             )
-        return self._ledger.draws()
+        return self._archive.ledger.draws()
 
     def _read(self, draw: Draw) -> Snapshot:
         """A draw, with the present likelihood's tensors if it was stored without any."""
-        return self._subject.tensors() | self._store.read(draw)
-
-    def _take(self, draw: Draw, precisions: Snapshot) -> None:
-        if not self._subject.is_finite():
-            raise DivergenceError(divergence_message(draw.step))
-        if (
-            self.max_samples is not None
-            and len({*self._ledger.chains, draw.chain}) > self.max_samples
-        ):
-            raise ValueError(f"max_samples={self.max_samples} leaves no room for another chain.")
-        self._put(draw, self._subject.tensors() | precisions)
-        while self.max_samples is not None and len(self) > self.max_samples:
-            self._drop(self._ledger.most_redundant())
+        return self._source.stored() | self._archive.read(draw)
 
     def _put(self, draw: Draw, snapshot: Snapshot) -> None:
-        if (twin := self._ledger.twin(draw)) is not None:
-            warnings.warn(
-                f"Chains {twin} and {draw.chain} share their noise ({draw.run}), so they are not "
-                "independent. Give each sampler its own seed= or chain=.",
-                stacklevel=3,
-            )
-        self._store.reserve(len(self) + 1, snapshot)
-        self._write(draw, snapshot, self._subject.description())
-
-    def _write(self, draw: Draw, snapshot: Snapshot, description: stores.Description) -> None:
-        names = tuple(sys.intern(name) for name in snapshot if name.startswith(PRIOR))
-        self._store.write(draw := draw._replace(precisions=names), snapshot, description)
-        self._ledger.append(draw)
-
-    def _drop(self, draw: Draw) -> None:
-        self._store.delete(draw)
-        self._ledger.remove(draw)
+        self._archive.put(draw, snapshot, self._source.description())

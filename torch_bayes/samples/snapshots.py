@@ -37,8 +37,8 @@ class Subject(nn.Module):
 
     def tensors(self) -> Snapshot:
         """The live parameters and persistent buffers."""
-        own = self.members()
-        return {name: own[name] for name in self._names().values()}
+        names, own = self._names(), self.members()
+        return {name: own[name] for name in names.values()}
 
     def members(self) -> Snapshot:
         """The live parameters and all buffers."""
@@ -60,7 +60,7 @@ class Subject(nn.Module):
 
     def as_state_dict(self, snapshot: Snapshot) -> dict[str, Tensor]:
         """What the model's ``load_state_dict`` takes."""
-        names = self._names().items()
+        names = ((key, name) for key, name in self._names().items() if name in snapshot)
         return {key[6:]: snapshot[name] for key, name in names if key.startswith("model.")}
 
     def runner(self) -> Callable[[Snapshot, Callable[[], Result]], Result]:
@@ -100,8 +100,9 @@ class Subject(nn.Module):
 
     def _names(self) -> dict[str, str]:
         """The snapshot's name for each key of the state dict."""
-        own = {id(t): name for name, t in (*self.named_parameters(), *self.named_buffers())}
+        # This comes first: it makes FSDP2 put back the shards that a forward pass has gathered.
         state = self.state_dict(keep_vars=True)
+        own = {id(tensor): name for name, tensor in self.members().items()}
         return {key: own[id(value)] for key, value in state.items() if id(value) in own}
 
 

@@ -3,7 +3,6 @@
 import copy
 import math
 import random
-import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -13,10 +12,12 @@ from torch.optim.optimizer import ParamsT
 from ...checks import as_count, as_real
 from ...kernels import Rule, Update, choose_kernel, stream_key
 from ...randomness import keyed_seed
+from ...ranks import Ranks
 from .. import groups
-from ..base import Sampler, has_peers
+from ..base import Sampler, refuse_scaled_closure
 from ..groups import Group
 from . import health, starting
+from .pooling import pooled
 from .requests import Asking, answered
 from .starting import Member
 from .target import Point, Target
@@ -24,6 +25,9 @@ from .transition import Start, Transition
 from .warmup import KnownMetric, Warmup, checked_mass
 
 _PER_GROUP = {"lr", "weight_decay", "prior_precision", "seed", "chain", "origin", "differentiable"}
+# These come and go as the chain runs: in each parameter's state, and in the first group.
+_BUFFERS = ("inverse_mass", "mean", "spread", "momentum")
+_RECORDS = ("totals", "transition", "averaging", "shares_read")
 
 
 class MetropolisSampler(Sampler):
@@ -44,12 +48,6 @@ class MetropolisSampler(Sampler):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults | {"algorithm": type(self).__name__})
-        if has_peers():
-            warnings.warn(
-                f"{type(self).__name__} does not share its energies between ranks. Run an "
-                "independent chain on all the data in each rank, with no DistributedDataParallel.",
-                stacklevel=3,
-            )
 
     @property
     def warming_up(self) -> bool:
@@ -105,6 +103,9 @@ class MetropolisSampler(Sampler):
                 f"{type(self).__name__} evaluates the loss several times a step, and so needs a "
                 "closure that computes and returns it: sampler.step(closure)."
             )
+        refuse_scaled_closure()
+        if members and (ranks := self._meet_ranks(with_gradients=False)).are_several:
+            closure = self._pooled(closure, members, ranks, settings)
         number = self.steps_taken + 1
         members, target, point, loss = self._begin(closure, members, settings, number, unchanged)
         if number == 1:
@@ -130,6 +131,38 @@ class MetropolisSampler(Sampler):
         point = yield from self._advance(members, target, point, settings, number)
         self._warn_if_ill(settings, number)
         return point
+
+    def state_dict(self) -> dict[str, Any]:
+        """It has the same keys at every step, as ``torch.distributed.checkpoint`` needs.
+
+        That restores only the keys of a new sampler, but takes a tuple whole.
+        """
+        saved = super().state_dict()
+        saved["param_groups"][0] = dict.fromkeys(_RECORDS) | saved["param_groups"][0]
+        saved["state"] = {
+            index: {"step": state.get("step", 0), "buffers": tuple(map(state.get, _BUFFERS))}
+            for index, state in saved["state"].items()
+        }
+        return saved
+
+    def _unpacked(self, source: dict[str, Any]) -> dict[str, Any]:
+        def unpacked(state: dict[str, Any]) -> dict[str, Any]:
+            named = state | dict(zip(_BUFFERS, state.get("buffers", ()), strict=False))
+            return {k: value for k, value in named.items() if value is not None and k != "buffers"}
+
+        if not {"state", "param_groups"} <= source.keys():
+            return source
+        return source | {
+            "state": {index: unpacked(state) for index, state in source["state"].items()},
+            "param_groups": [
+                {k: value for k, value in group.items() if value is not None or k not in _RECORDS}
+                for group in source["param_groups"]
+            ],
+        }
+
+    def _pooled(self, closure: Any, members: list[Member], ranks: Ranks, settings: Group) -> Any:
+        local_data = None if self._spread is None else self._spread.local_data
+        return pooled(closure, [m.param for m in members], ranks, local_data, settings["num_data"])
 
     def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
         """The next point. The sampler's state may change only after its last request."""
@@ -217,7 +250,7 @@ class MetropolisSampler(Sampler):
         return self._settings[1]
 
     def _has_own_buffers(self, names: set[str]) -> bool:
-        return names <= {"inverse_mass", "mean", "spread", "momentum"}
+        return names <= set(_BUFFERS)
 
     def _recorded(self, name: str) -> list[Any]:
         if name not in self.param_groups[0]:

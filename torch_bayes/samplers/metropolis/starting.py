@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...shards import is_sharded
 from .. import groups
 from ..groups import Group
 from .target import Point, Target, as_loss, call
@@ -35,6 +36,11 @@ def members_of(param_groups: Sequence[Group]) -> list[Member]:
         raise TypeError(
             "The acceptance test needs the energy to a fraction of a nat, which 16-bit weights "
             "cannot give. Call model.float(), or use tb.SGLD or tb.SGHMC."
+        )
+    if any(is_sharded(member.param) for member in members):
+        raise TypeError(
+            "The Metropolis family moves all the weights as one vector, which cannot be sharded. "
+            "Use DistributedDataParallel, or tb.SGLD or tb.SGHMC."
         )
     return members
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count, as_real
+from ...ranks import Ranks
 from ..groups import REQUIRED, Group, common_settings
 from . import starting
 from .base import MetropolisSampler
@@ -93,6 +94,12 @@ class SubsampledMetropolis(MetropolisSampler):
             hint = "Bernstein's rule needs a bound on how far the examples' gains can differ."
             own["bound"] = as_real("bound", group["bound"], positive=True, hint=hint)
         return super()._checked_settings(group) | own
+
+    def _pooled(self, closure: Any, members: list[Member], ranks: Ranks, settings: Group) -> Any:
+        raise TypeError(
+            "SubsampledMetropolis picks its rows from all the data, so ranks cannot share a chain. "
+            "Run one on each rank, with no DistributedDataParallel; or use tb.RandomWalk."
+        )
 
     def _begin(
         self, closure: Any, members: list[Member], settings: Group, number: int, unchanged: bool

@@ -127,6 +127,11 @@ def call(closure: Callable[[], Any], params: Sequence[Tensor]) -> Any:
 
 def as_loss(value: Any) -> float:
     if isinstance(value, Tensor) and value.numel() == 1:
+        if value.itemsize < 4:
+            raise TypeError(
+                f"The closure's loss is {value.dtype}, too coarse for the acceptance test. Compute "
+                "it outside autocast."
+            )
         return value.item()
     if isinstance(value, int | float):
         return float(value)

@@ -1,0 +1,66 @@
+"""Estimates BatchNorm's statistics anew, for the weights that a model has now."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import tensors_in
+
+_KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class _Pool:
+    """The mean and variance of all that a layer has seen, whatever the batches' sizes and order.
+
+    The layer stays in eval mode and normalises by these, the present batch included. Train mode
+    would refuse a batch of one, and its average leaves out the variance between batches.
+    """
+
+    def __init__(self) -> None:
+        self.count = self.batches = 0
+        self.mean = self.squares = torch.zeros(())
+
+    def __call__(self, layer: Any, args: Any, kwargs: Any) -> None:
+        x = next(tensors_in((args, kwargs)))
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if not (count := x.numel() // x.shape[1]):
+            return
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+        gap, earlier = mean - self.mean, self.count
+        self.count, self.batches = earlier + count, self.batches + 1
+        self.mean = self.mean + gap * (count / self.count)
+        self.squares = self.squares + count * (variance + gap.square() * (earlier / self.count))
+        layer.running_mean.copy_(self.mean)
+        layer.running_var.copy_(self.squares / self.count)
+
+
+def layers_of(model: nn.Module) -> list[Any]:
+    layers = [m for m in model.modules() if isinstance(m, _KINDS) and m.track_running_stats]
+    if not layers:
+        raise ValueError("The model has no BatchNorm layer that keeps running statistics.")
+    return layers
+
+
+def statistics_of(layer: Any) -> list[Tensor]:
+    return [layer.running_mean, layer.running_var, layer.num_batches_tracked]
+
+
+def estimate(layers: list[Any], run_on_data: Callable[[], object]) -> None:
+    """Set the statistics in place. A layer that the data never reach keeps its own."""
+    pools = {layer: _Pool() for layer in layers}
+    with contextlib.ExitStack() as hooks:
+        for layer, pool in pools.items():
+            hooks.enter_context(layer.register_forward_pre_hook(pool, with_kwargs=True))
+        if "torch._dynamo" in sys.modules:  # Code that is already compiled would skip the hooks.
+            hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        run_on_data()
+    for layer, pool in pools.items():
+        if pool.count == 1:
+            raise ValueError("A variance needs more than one value a channel: pass more data.")
+        if pool.count:
+            layer.running_var.copy_(pool.squares / (pool.count - 1))  # Unbiased, as torch's is.
+            layer.num_batches_tracked.fill_(pool.batches)
