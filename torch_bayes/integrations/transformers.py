@@ -1,0 +1,145 @@
+"""Collects draws while the Hugging Face ``Trainer`` trains, and guards against its defaults."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoints import load_checkpoint, save_checkpoint
+from ..samplers import Sampler, groups
+from .collector import Collector, the_sampler
+
+try:
+    from transformers import TrainerCallback, TrainerState, TrainingArguments
+except ImportError as error:
+    raise ImportError('This callback needs transformers: pip install ".[transformers]"') from error
+
+_PASS_IT = "Build it yourself, and pass Trainer(optimizers=(sampler, None))."
+_COUNT = "num_items_in_batch"
+# The Trainer tells no callback of an error, so the next run closes what an interrupted one left.
+_RUNS: "weakref.WeakKeyDictionary[CollectSamples, TrainerState]" = weakref.WeakKeyDictionary()
+
+
+def sampling_arguments(output_dir: str | None = None, **settings: Any) -> TrainingArguments:
+    """``TrainingArguments`` whose defaults suit a sampler: no clipping, and a constant lr.
+
+    Args:
+        output_dir, settings: As for ``TrainingArguments``. lr and the prior are the sampler's.
+
+    Example:
+        >>> sampling_arguments("run", max_steps=100).max_grad_norm
+        0.0
+    """
+    defaults: dict[str, Any] = {"max_grad_norm": 0.0, "lr_scheduler_type": "constant_with_warmup"}
+    return TrainingArguments(output_dir, **defaults | settings)
+
+
+class CollectSamples(Collector, TrainerCallback):
+    """Collects from the sampler in ``Trainer(optimizers=(sampler, None))``.
+
+    It refuses settings that would change the posterior, and says what to pass instead. Draws that
+    are in memory are saved in each checkpoint's folder, and come back on resuming.
+
+    Args:
+        samples: Built on the Trainer's model.
+        burn_in, every, chain: As for ``Samples.collect``. They count the sampler's steps.
+        strict: Whether settings that change the posterior, such as clipping, raise or only warn.
+
+    Example:
+        >>> callback = CollectSamples(tb.Samples(nn.Linear(2, 2)), burn_in=100, every=10)
+        >>> isinstance(callback, TrainerCallback)  # For Trainer(callbacks=[callback]).
+        True
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        for callback, run in list(_RUNS.items()):
+            if run is not state:
+                callback._stop()
+        optimizer = parts["optimizer"]
+        if args.deepspeed:
+            raise TypeError("DeepSpeed hides which elements a rank holds: use DDP instead.")
+        while not isinstance(optimizer, Sampler) and hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer  # Accelerate wraps it.
+        sampler = the_sampler([optimizer], _PASS_IT)
+        if hasattr(sampler, "warming_up"):
+            raise TypeError(
+                f"{type(sampler).__name__} needs a closure, and the Trainer gives none. Use "
+                "tb.SGLD or tb.SGHMC, or a loop of your own."
+            )
+        self._report(list(_problems(args, sampler, parts["lr_scheduler"], state.max_steps)))
+        if state.global_step and (path := self._saved_draws(args, state)).exists():
+            self.samples.load_state_dict(load_checkpoint(path))
+        self._start(sampler)
+        _RUNS[self] = state
+        if args.gradient_accumulation_steps > 1 or args.world_size > 1:
+            self._open.enter_context(self._checking_the_mean(parts["model"]))
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if args.should_save and (kept := self.samples.state_dict())["draws"]:
+            save_checkpoint(kept, self._saved_draws(args, state))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._stop()
+
+    def _saved_draws(self, args: Any, state: Any) -> Path:
+        folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
+        return folder / f"samples-chain{self.chain}.safetensors"
+
+    def _checking_the_mean(self, model: nn.Module) -> contextlib.ExitStack:
+        """Watch the first forward pass, for whether its loss depends on the count of examples.
+
+        The Trainer passes that count to any model that takes ``**kwargs``, and then trusts it to
+        divide by it. Many classifiers do not, and their losses are summed in place of averaged.
+        """
+
+        def track(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if isinstance(kwargs.get(_COUNT), Tensor):
+                kwargs[_COUNT] = kwargs[_COUNT].float().requires_grad_()
+
+        def look(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+            if not torch.is_grad_enabled():
+                return
+            hooks.close()
+            loss = output.get("loss") if isinstance(output, Mapping) else output[0]
+            count = kwargs.get(_COUNT)
+            if not isinstance(count, Tensor) or "labels" not in kwargs or loss is None:
+                return
+            if torch.autograd.grad(loss, count, retain_graph=True, allow_unused=True)[0] is None:
+                self._report([
+                    f"{type(model).__name__} ignores {_COUNT}, so the Trainer adds up the "
+                    "losses of accumulated batches and of ranks, and the posterior is too narrow. "
+                    "Set trainer.model_accepts_loss_kwargs = False."
+                ])  # fmt: skip
+
+        hooks = contextlib.ExitStack()
+        hooks.enter_context(model.register_forward_pre_hook(track, with_kwargs=True))
+        hooks.enter_context(model.register_forward_hook(look, with_kwargs=True))
+        return hooks
+
+
+def _problems(args: Any, sampler: Sampler, scheduler: Any, steps: int) -> Iterator[str]:
+    if args.max_grad_norm:
+        yield f"Clipping to norm {args.max_grad_norm} makes it too wide: pass max_grad_norm=0."
+    if any(factor(steps) < 1e-6 for factor in getattr(scheduler, "lr_lambdas", ())):
+        yield 'lr decays to zero, which freezes the chain: pass lr_scheduler_type="constant".'
+    first_lr = float(sampler.defaults["lr"])
+    if args.learning_rate not in (TrainingArguments.learning_rate, first_lr):
+        yield f"learning_rate is ignored, as the sampler has lr={first_lr:g}: leave it out."
+    if args.weight_decay:
+        yield (
+            "The Trainer's weight_decay is ignored, or else skips biases and norms. Leave it out, "
+            "and give the sampler prior_precision."
+        )
+    flat = [g for g in sampler.param_groups if not torch.as_tensor(groups.weight_decay(g)).any()]
+    if any(group["params"] for group in flat) and sampler.defaults["weight_decay"] != 0:
+        yield (
+            "Some weights have no prior. Where the Trainer builds the sampler, it overrides the "
+            f"prior by its own weight_decay, and gives biases and norms none. {_PASS_IT}"
+        )
+    for name in ("label_smoothing_factor", "neftune_noise_alpha"):
+        if getattr(args, name):
+            yield f"{name} changes the likelihood: leave it out."
