@@ -44,6 +44,13 @@ def launch(module, count, folder, device="cpu"):
     return Results(folder, count)
 
 
+def torchrun(*arguments, cwd):
+    """A script or a module on two ranks, started as users start it."""
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", *launcher, "--nproc-per-node=2", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd)
+
+
 def error_of(function, *arguments, **options):
     try:
         function(*arguments, **options)

@@ -16,8 +16,6 @@ from support import assert_same_bits, fixed_data, flat, mlp, needs_cuda, train
 pl = pytest.importorskip("lightning.pytorch")
 from torch_bayes.integrations.lightning import CollectSamples  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
 X, Y = fixed_data()
 SETTINGS = {"num_data": 20, "prior_precision": 1.0, "seed": 5}
 

@@ -149,6 +149,25 @@ def test_a_wrapped_models_draws_are_the_plain_ones(wrap, tmp_path):
     assert_close(flat(other), flat(plain))
 
 
+def test_hmc_on_a_compiled_recomputed_and_tied_model_makes_the_plain_transitions():
+    def final(second_use):
+        torch.manual_seed(0)
+        first = nn.Linear(3, 3, bias=False)
+        model = nn.Sequential(first, nn.Tanh(), second_use(first), traced(mlp()))
+        settings = {"num_data": 20, "prior_precision": 1.0, "num_leapfrog": 2, "warmup": 0}
+        train(model, sampler := tb.HMC(model.parameters(), 0.05, seed=0, **settings), 3)
+        assert sampler.acceptance_rate > 0.5
+        return flat(model)
+
+    def tied(first):
+        (second := copy.deepcopy(first)).weight = first.weight
+        return checkpoint_wrapper(second)
+
+    recomputed = final(tied)
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(recomputed, final(lambda first: first))
+
+
 def test_the_whole_loop_on_a_wrapped_model_stores_its_moving_weights():
     def run(model):
         options = {"sampler": lambda params: tb.SGLD(params, 0.1, num_data=20, weight_decay=0)}

@@ -6,9 +6,9 @@ Each ``on_ranks`` function runs on three gloo ranks, and the test after it judge
 import contextlib
 import copy
 import errno
-import subprocess
-import sys
+import re
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,18 +19,20 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import torch_bayes as tb
-from ranks import error_of, launch, needs_fork
+from ranks import error_of, launch, needs_fork, torchrun
 from support import assert_same_bits
 from torch_bayes import files, shards
 
 pytestmark = needs_fork
 
 RANKS, N = 3, 24
+SETTINGS = {"num_data": N, "prior_precision": 1.0, "seed": 5}
 _generator = torch.Generator().manual_seed(1)
 X, Y = torch.randn(N, 3, generator=_generator), torch.randint(2, (N,), generator=_generator)
 
@@ -54,8 +56,7 @@ def sharded(model, mesh=None, **options):
 
 
 def sghmc(model, **settings):
-    defaults = {"lr": 0.05, "num_data": N, "prior_precision": 1.0, "seed": 5}
-    return tb.SGHMC(model.parameters(), **defaults | settings)
+    return tb.SGHMC(model.parameters(), **SETTINGS | {"lr": 0.05} | settings)
 
 
 def train(model, sampler, steps, rank=0, count=1):
@@ -149,6 +150,8 @@ def on_ranks_mismatches(rank, folder):
     if rank == 0:
         resumed.load_state_dict(sampler.state_dict())
     errors["step count", ""] = error_of(train, model, resumed, 1, rank, RANKS)
+    zero = ZeroRedundancyOptimizer(model.parameters(), tb.SGLD, lr=0.1, **SETTINGS)
+    errors["parameters", ""] = error_of(train, model, zero, 1, rank, RANKS)
     model.module[0].bias.data += rank
     errors["weights", ""] = error_of(train, model, sghmc(model), 1, rank, RANKS)
     return errors, error_of(sghmc, model, seed=None)
@@ -156,7 +159,7 @@ def on_ranks_mismatches(rank, folder):
 
 def test_every_rank_hears_of_a_mismatch_before_anything_moves(results):
     for errors, missing in results[on_ranks_mismatches]:
-        assert len(errors) == 9
+        assert len(errors) == 10
         for (name, _), error in errors.items():
             assert f"The 3 ranks that share this chain differ in their {name}" in error
         assert "pass seed= yourself" in missing
@@ -188,8 +191,7 @@ EXACT = {
 
 
 def exact_sampler(kind, model):
-    settings = {"num_data": N, "prior_precision": 1.0, "seed": 5, "warmup": 3}
-    return kind(model.parameters(), 0.1, **settings, **EXACT.get(kind, {}))
+    return kind(model.parameters(), 0.1, warmup=3, **SETTINGS, **EXACT.get(kind, {}))
 
 
 def transitions(model, sampler, rows=slice(None), steps=10, loss_hook=lambda loss: loss):
@@ -480,8 +482,16 @@ sampler = tb.SGLD(model.parameters(), 0.1, num_data=1, weight_decay=0, seed=seed
 model(torch.ones(1)).backward()
 sampler.step()
 """)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [sys.executable, *torchrun, "--nproc-per-node=2", script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = torchrun(script, cwd=tmp_path)
     assert done.returncode != 0
     assert "pass seed= yourself" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_manuals_script_runs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "stacks.md").read_text("utf-8")
+    blocks = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    (script := tmp_path / "script.py").write_text("\n".join(blocks), "utf-8")
+    done = torchrun(script, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(tb.Samples.load(tmp_path / "ddp", nn.Linear(4, 3))) == 2

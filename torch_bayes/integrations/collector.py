@@ -9,6 +9,8 @@ from ..samplers import Sampler
 from ..samples import Samples
 from ..samples.collecting import next_draw
 
+NO_DEEPSPEED = "DeepSpeed hides which elements a rank holds, which keys their noise: use DDP."
+
 
 class Collector:
     def __init__(

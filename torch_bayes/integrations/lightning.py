@@ -8,10 +8,11 @@ import torch
 from ..ranks import Ranks, has_peers
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler
-from .collector import Collector, the_sampler
+from .collector import NO_DEEPSPEED, Collector, the_sampler
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.strategies import DeepSpeedStrategy
 except ImportError as error:
     raise ImportError('This callback needs Lightning: pip install ".[lightning]"') from error
 
@@ -64,6 +65,8 @@ class CollectSamples(Collector, Callback):
                 torch.get_device_module(self._device).set_rng_state(on_device.cpu(), self._device)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise TypeError(NO_DEEPSPEED)
         sampler = the_sampler(trainer.optimizers, "Return it from configure_optimizers.")
         if isinstance(sampler, MetropolisSampler) and pl_module.automatic_optimization:
             _check_closure_serves(trainer, sampler)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..checkpoints import load_checkpoint, save_checkpoint
 from ..samplers import Sampler, groups
-from .collector import Collector, the_sampler
+from .collector import NO_DEEPSPEED, Collector, the_sampler
 
 try:
     from transformers import TrainerCallback, TrainerState, TrainingArguments
@@ -61,7 +61,7 @@ class CollectSamples(Collector, TrainerCallback):
                 callback._stop()
         optimizer = parts["optimizer"]
         if args.deepspeed:
-            raise TypeError("DeepSpeed hides which elements a rank holds: use DDP instead.")
+            raise TypeError(NO_DEEPSPEED)
         while not isinstance(optimizer, Sampler) and hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer  # Accelerate wraps it.
         sampler = the_sampler([optimizer], _PASS_IT)
