@@ -34,7 +34,7 @@ from .plots import BLUE, GREEN, GREY, new_figure, png
 LIKELIHOOD = tb.Categorical()
 PLOT, DRAWS, RAW_DRAWS = "reliability.png", "draws", "draws-before-batch-norm"
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "images": {"model": "timm/resnet18.a1_in1k", "lr": 0.03, "epochs": 4, "batch_size": 32},
+    "images": {"model": "timm/resnet18.a1_in1k", "lr": 0.03, "epochs": 6, "batch_size": 32},
     "texts": {
         "model": "distilbert/distilbert-base-uncased",
         "lr": 0.005,
@@ -71,7 +71,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--limit", number(int, 2), "train on at most this many examples (digits: 1000)")
     add("--epochs", number(int, 1), "of each method")
     add("--batch-size", number(int, 2), "over all ranks")
-    add("--lr", number(float, 0, above=True), "of both; SGD's falls to zero")
+    add("--lr", number(float, 0, above=True), "of both; SGD's falls to zero in the second half")
     add("--temperature", number(float, 0), "1 is the posterior, and less is colder", 0.01)
     add("--prior-precision", number(float, 0, above=True), "of every weight", 1.0)
     add("--draws", number(int, 2), "from the second half of the run", 6)
@@ -194,15 +194,15 @@ def tune(
         temperature=0 if samples is None else flags["temperature"],  # At 0 it is SGD.
         seed=flags["seed"],
     )
+    name = "SGD" if samples is None else "SGHMC"
+    # SGD anneals over the half of the run in which SGHMC takes its draws.
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        sampler, lambda step: min(1, 2 - 2 * step / len(batches)) if samples is None else 1
+    )
     start, device = time.perf_counter(), next(model.parameters()).device
     with contextlib.ExitStack() as stack:
-        if samples is None:
-            name, annealing = (
-                "SGD",
-                torch.optim.lr_scheduler.CosineAnnealingLR(sampler, len(batches)),
-            )
-        else:
-            name, annealing, every = "SGHMC", None, len(batches) // (2 * flags["draws"])
+        if samples is not None:
+            every = len(batches) // (2 * flags["draws"])
             burn_in = len(batches) - every * flags["draws"]
             stack.enter_context(samples.collect(sampler, burn_in=burn_in, every=every))
         for rows in tqdm(batches, desc=name, disable=True if rank else None):
@@ -216,8 +216,7 @@ def tune(
             sampler.zero_grad()
             loss.backward()
             sampler.step()
-            if annealing is not None:
-                annealing.step()
+            schedule.step()
     return time.perf_counter() - start
 
 

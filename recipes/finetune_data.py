@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -144,6 +145,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _labelled(items: list[Any], names: list[str], source: Path) -> Examples:
+    names = [unicodedata.normalize("NFKC", name) for name in names]
     counts = Counter(names)
     classes = sorted(counts)
     spellings: dict[str, str] = {}

@@ -36,9 +36,9 @@ class Results:
         return [value for value, _ in outcomes]
 
 
-def launch(module, count, folder, device="cpu"):
-    """Call each function of ``module`` whose name begins with ``on_ranks`` as job(rank, folder)."""
-    arguments = [sys.executable, __file__, module, str(count), str(folder), device]
+def launch(modules, count, folder, device="cpu"):
+    """Call each function of ``modules`` that is named ``on_ranks…``, as job(rank, folder)."""
+    arguments = [sys.executable, __file__, str(count), str(folder), device, *modules]
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return Results(folder, count)
@@ -84,14 +84,15 @@ def _run_jobs(jobs, rank, count, folder, device):
 
 
 if __name__ == "__main__":
-    module, count, folder, device = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
+    count, folder, device, modules = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], sys.argv[4:]
     torch.set_num_threads(1)
     import torch._dynamo  # Every optimizer would, in each rank.
 
     import torch_bayes.kernels.cpu  # noqa: F401
 
     prefix = "on_ranks" if device == "cpu" else "on_gpus"
-    jobs = {name: job for name, job in runpy.run_path(module).items() if name.startswith(prefix)}
+    members = (pair for module in modules for pair in runpy.run_path(module).items())
+    jobs = {name: job for name, job in members if name.startswith(prefix)}
     gc.freeze()  # Or each rank's collections would copy every page that it shares.
     fork = multiprocessing.get_context("fork")
     ranks = [

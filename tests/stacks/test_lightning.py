@@ -143,7 +143,7 @@ def on_ranks_ddp(rank, folder):
 @needs_fork
 @pytest.mark.slow
 def test_two_ranks_run_the_plain_loops_chain(tmp_path):
-    first, second = launch(__file__, 2, tmp_path)[on_ranks_ddp]
+    first, second = launch([__file__], 2, tmp_path)[on_ranks_ddp]
     assert_same_bits(first, second)
     assert_close(first[1], by_hand().stack())
     assert_close(first[2], by_hand(hmc).stack(), rtol=0, atol=1e-4)

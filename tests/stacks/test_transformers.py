@@ -191,7 +191,7 @@ def on_ranks_ddp(rank, folder):
 @needs_fork
 @pytest.mark.slow
 def test_two_ranks_run_the_plain_loops_chain(tmp_path):
-    first, second = launch(__file__, 2, tmp_path)[on_ranks_ddp]
+    first, second = launch([__file__], 2, tmp_path)[on_ranks_ddp]
     assert_same_bits(first, second)
     assert_close(first[1:], (by_hand(language_model()).stack(), by_hand(classifier()).stack()))
 

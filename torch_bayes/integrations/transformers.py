@@ -75,7 +75,8 @@ class CollectSamples(Collector, TrainerCallback):
             self.samples.load_state_dict(load_checkpoint(path))
         self._start(sampler)
         _RUNS[self] = state
-        if args.gradient_accumulation_steps > 1 or args.world_size > 1:
+        sums_over_ranks = args.world_size > 1 and args.average_tokens_across_devices
+        if args.gradient_accumulation_steps > 1 or sums_over_ranks:
             self._open.enter_context(self._checking_the_mean(parts["model"]))
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
