@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import torch_bayes as tb
 
-from . import cubic, exploration, laplace, mnist, robot_arm, toy_classification
+from . import cubic, exploration, finetune, laplace, mnist, robot_arm, toy_classification
 from .errors import UsageError
 
 RECIPES = {
     "mnist": mnist,
     "laplace": laplace,
+    "finetune": finetune,
     "robot-arm": robot_arm,
     "cubic": cubic,
     "exploration": exploration,

@@ -14,6 +14,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *[
         "checks",
+        "shards",
+        "ranks",
+        "wrappers",
         "names",
         "targets",
         "batches",
@@ -24,7 +27,7 @@ LAYERS = [
         "prediction",
     ],
     *["gaussian_prediction", "likelihoods", "predicting", "kernels", "samples", "priors"],
-    *["samplers", "laplace", "diagnostics", "running", "distillation", "__init__"],
+    *["samplers", "laplace", "diagnostics", "running", "distillation", "integrations", "__init__"],
 ]
 
 
