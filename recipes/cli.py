@@ -10,6 +10,7 @@ import torch_bayes as tb
 from . import (
     cubic,
     exploration,
+    finetune,
     gp_vs_network,
     laplace,
     mnist,
@@ -22,6 +23,7 @@ from .errors import UsageError
 RECIPES = {
     "mnist": mnist,
     "laplace": laplace,
+    "finetune": finetune,
     "robot-arm": robot_arm,
     "cubic": cubic,
     "exploration": exploration,

@@ -14,6 +14,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *[
         "checks",
+        "shards",
+        "ranks",
+        "wrappers",
         "names",
         "targets",
         "batches",
@@ -27,7 +30,7 @@ LAYERS = [
     ],
     *["gaussian_prediction", "likelihoods", "logits", "predicting", "kernels", "samples", "copies"],
     *["priors", "samplers", "laplace", "infinite", "comparison", "diagnostics", "running"],
-    *["distillation", "__init__"],
+    *["distillation", "integrations", "__init__"],
 ]
 STRANGERS = {"samplers", "laplace", "infinite"}  # None of these knows another.
 
