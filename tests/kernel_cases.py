@@ -1,11 +1,29 @@
 """Checks that every kernel must pass, on whichever device it serves."""
 
+import math
+
 import torch
 
 from support import assert_same_bits
-from torch_bayes.kernels import Rule, Update
+from torch_bayes.kernels import Rule, Update, reference, stream_keys
 
-RULE = Rule(kick=0.3, noise=0.7, glide=0.2, retain=0.9)
+RULE = Rule(0.3, 0.7, glide=0.2, retain=0.9, rate=0.4, floor=0.5, until=3, coldness=1.5)
+BOUNDS = [None, (-0.3, 0.2), (0.0, math.inf), (-math.inf, 1.0)]
+
+
+def assert_adapts_and_reflects_as_reference(kernel, momentum, adapted, bounds, step, device="cpu"):
+    """In float64, so that no element is on two sides of a mirror by rounding."""
+    results = []
+    for each in (kernel, reference):
+        generator = torch.Generator().manual_seed(0)
+        tensors = torch.randn(4, 2, 515, dtype=torch.float64, generator=generator).to(device)
+        position, grad, buffer, own = tensors
+        own.abs_().clamp_(max=1.5)
+        parts = position, grad, buffer if momentum else None, 0.1, RULE
+        keys = stream_keys(5, range(2), 1, tensors.device)
+        each.apply([Update(*parts, keys, adapted=own if adapted else None, bounds=bounds)], step)
+        results.append(tensors)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5)  # The normals are float32.
 
 
 def after_whole_and_shards(kernel, sizes, momentum, device="cpu"):

@@ -34,10 +34,21 @@ def fixed_data():
 
 
 def step(optimizer, closure):
-    """The subsampled test's closure gives each row's loss: here they are all the mean."""
+    """Some closures give each row's loss: here they are all the mean."""
+    if isinstance(optimizer, tb.SGFS):
+        losses = optimizer.step(lambda: _as_two_examples(optimizer, closure()))
+        return None if losses is None else losses.mean()
     if not isinstance(optimizer, tb.SubsampledMetropolis):
         return optimizer.step(closure)
     return optimizer.step(lambda rows: torch.enable_grad()(closure)().detach().expand(len(rows)))
+
+
+def _as_two_examples(sampler, loss):
+    for param in (param for group in sampler.param_groups for param in group["params"]):
+        if param.grad is not None:
+            grad = param.grad.to_dense()
+            param.grad_sample = torch.stack([1.5 * grad + 1, 0.5 * grad - 1])
+    return loss.detach().expand(2)
 
 
 def train(model, optimizer, steps, scheduler=None):

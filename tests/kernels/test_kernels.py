@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import torch_bayes as tb
 from kernel_cases import (
+    BOUNDS,
     RULE,
     after_whole_and_shards,
+    assert_adapts_and_reflects_as_reference,
     assert_converts_as_torch_does,
     assert_master_moves_as_float32,
 )
@@ -53,6 +55,31 @@ def test_fused_matches_reference(sizes, dtype, momentum, noise, key, step):
     torch.testing.assert_close(
         run(cpu, *arguments), run(reference, *arguments), rtol=0, atol=tolerance
     )
+
+
+@pytest.mark.parametrize("momentum", [False, True])
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("bounds", BOUNDS)
+def test_adapting_and_reflecting_match_the_reference(momentum, adapted, bounds):
+    for step in (1, 2, 3, 4):
+        assert_adapts_and_reflects_as_reference(cpu, momentum, adapted, bounds, step)
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
+def test_a_step_bounces_as_often_as_it_needs(kernel):
+    position, grad = torch.zeros(2, 6, dtype=torch.float64)
+    momentum = torch.tensor([0.5, 1.25, 3.25, 5.5, -1.25, -3.25], dtype=torch.float64)
+    rule = Rule(0.0, 0.0, glide=0.5, retain=1.0)
+    kernel.apply([Update(position, grad, momentum, 0.0, rule, 1, bounds=(-1.0, 1.0))], 1)
+    assert position.tolist() == [0.5, 0.75, -0.75, 0.5, -0.75, 0.75]
+    assert momentum.tolist() == [0.5, -1.25, 3.25, -5.5, 1.25, -3.25]
+
+
+@pytest.mark.parametrize("kernel", [cpu, reference])
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_bounds_do_not_hide_a_divergence(kernel, bad):
+    update = Update(torch.zeros(1), torch.tensor([bad]), None, 0.0, RULE, 1, bounds=(-1.0, 1.0))
+    assert not kernel.apply([update], 1)
 
 
 @pytest.mark.parametrize("kernel", [cpu, reference])
@@ -134,7 +161,7 @@ def test_one_bad_element_is_seen(kernel, bad, where, momentum):
     assert not kernel.apply([Update(position, grad, buffer if momentum else None, 0.0, RULE, 1)], 1)
 
 
-@pytest.mark.parametrize("sampler_class", [tb.SGLD, tb.SGHMC])
+@pytest.mark.parametrize("sampler_class", [tb.SGLD, tb.SGHMC, tb.PSGLD, tb.SGNHT])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_default_step_allocates_no_tensor(sampler_class, dtype):
     model = mlp().to(dtype)

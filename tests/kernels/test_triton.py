@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -10,8 +11,10 @@ import pytest
 import torch
 
 from kernel_cases import (
+    BOUNDS,
     RULE,
     after_whole_and_shards,
+    assert_adapts_and_reflects_as_reference,
     assert_converts_as_torch_does,
     assert_master_moves_as_float32,
 )
@@ -64,7 +67,27 @@ def test_in_the_interpreter():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "passed, 1 skipped" in done.stdout
+    assert "passed, 3 skipped" in done.stdout
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize(("momentum", "planned"), [(False, False), (True, True)])
+def test_it_compiles_for_an_h100(kernel, momentum, planned, tmp_path, monkeypatch):
+    """The interpreter takes much that the compiler refuses, and compiling needs no GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"REAL": triton.language.float32, "STORED": kernel._TYPES[torch.bfloat16]}
+    constants |= {"MOMENTUM": momentum, "ADAPTED": True, "BOUNDED": True}
+    constants |= {"STACKED": planned, "QUADS": kernel._QUADS}
+    signature = dict.fromkeys(kernel._update.arg_names, ("i64",) * 8)
+    signature |= dict.fromkeys(kernel._NUMBERS.split(), "*fp64" if planned else "i64")
+    signature |= {"step": "*i64" if planned else "i32"} | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(kernel._update, signature, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    assert re.search(r"ld\.global\.v[24]", compiled.asm["ptx"])  # Several weights in one load.
 
 
 @needs_triton
@@ -87,6 +110,13 @@ def test_float64_keeps_its_precision(kernel, momentum):
     options = {"dtype": torch.float64, "momentum": momentum}
     assert_matches_reference(kernel, [1030], **options)
     assert_matches_reference(kernel, [1030], 1e-14, rule=RULE._replace(noise=0.0), **options)
+
+
+@needs_triton
+@with_and_without_momentum
+@pytest.mark.parametrize(("step", "bounds"), list(enumerate(BOUNDS, 1)))
+def test_adapting_and_reflecting_match_the_reference(kernel, momentum, step, bounds):
+    assert_adapts_and_reflects_as_reference(kernel, momentum, step != 3, bounds, step, DEVICE)
 
 
 @needs_triton

@@ -268,13 +268,15 @@ def test_loading_does_not_alias_the_source(make):
     assert_same_bits(saved["state"], untouched["state"])
 
 
+@functools.cache
+def stepped_once(sampler_class):
+    return trained(functools.partial(sampler_class, lr=0.01, num_data=1, weight_decay=0), 1)[1]
+
+
 def test_foreign_checkpoints_are_refused_and_change_nothing(make):
     model, sampler = trained(make)
     others = [torch.optim.SGD(mlp().parameters(), 0.1), make(mlp()[0].parameters())]
-    for other_class in set(SAMPLERS) - {type(sampler)}:
-        others.append(
-            trained(functools.partial(other_class, lr=0.01, num_data=1, weight_decay=0))[1]
-        )
+    others += map(stepped_once, set(SAMPLERS) - {type(sampler)})
     for state in [other.state_dict() for other in others] + [model.state_dict()]:
         with pytest.raises(ValueError, match="checkpoint"):
             sampler.load_state_dict(state)

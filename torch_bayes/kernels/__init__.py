@@ -3,14 +3,25 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from . import reference
 from .noise import stream_key, stream_keys
 from .update import Coefficient, Kernel, Rule, Update
 
-__all__ = ["Coefficient", "Kernel", "Rule", "Update", "choose_kernel", "stream_key", "stream_keys"]
+__all__ = [
+    "Coefficient",
+    "Kernel",
+    "Rule",
+    "Update",
+    "choose_kernel",
+    "keyed_normals",
+    "stream_key",
+    "stream_keys",
+]
 
 _REPAIRS = {"cpu": "Reinstall numba", "cuda": "Install Triton and a C compiler"}
 
@@ -35,3 +46,15 @@ def choose_kernel(device: torch.device | str, fused: bool | None) -> Kernel:
         warnings.warn(f"{problem} Using plain torch, which is much slower.", stacklevel=2)
         return reference.apply
     return kernel
+
+
+def keyed_normals(
+    keys: Iterable[int], sizes: list[int], step: int, like: Tensor, scale: float
+) -> Tensor:
+    """A vector like ``like``, whose consecutive parts hold ``scale`` times each stream's noise."""
+    noise, rule = torch.zeros_like(like), Rule(0.0, scale)
+    parts = zip(noise.split_with_sizes(sizes), keys, strict=True)
+    # Each part is its own gradient: zero, and without a kick.
+    updates = [Update(part, part, None, 0.0, rule, key) for part, key in parts]
+    choose_kernel(like.device, None)(updates, step)
+    return noise

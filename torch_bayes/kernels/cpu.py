@@ -2,7 +2,7 @@
 
 Each thread takes chunks from a shared counter and works through them a tile at a time, with the
 tile's noise on its stack. An element's result depends on neither its shard, chunk nor thread.
-A tile passes through stages: noise, widening from 16 bits, the move itself, and rounding back.
+A tile passes through stages: noise, widening from 16 bits, the move, reflection, and rounding back.
 
 All compiled code stays in this file, because numba's cache notices edits to one file only.
 """
@@ -23,7 +23,7 @@ from numba.extending import intrinsic
 
 from . import threads
 from .noise import COSINE, KEY_INCREMENTS, LOW_BITS, MULTIPLIERS, ROUNDS, SINE
-from .update import Rule, Update
+from .update import FRICTION_RANGE, Rule, Update
 
 _TILE = 256  # Elements whose noise is made at once, while their weights are being fetched.
 _CHUNK = 64 * _TILE  # Elements that a thread claims at once.
@@ -32,9 +32,10 @@ _ELEMENTS_PER_THREAD = 2 * _CHUNK  # With fewer, waking a thread costs more than
 
 # The threads read a table with one job for each tensor, and a job of size 0 at its end.
 _JOB_FIELDS = {
-    **dict.fromkeys(("position", "grad", "momentum", "rounded", "key", "keys", "step"), "Q"),
+    **dict.fromkeys(("position", "grad", "momentum", "rounded", "adapted"), "Q"),
+    **dict.fromkeys(("key", "keys", "step"), "Q"),
     **dict.fromkeys(("chains", "size", "start", "type", "next_chunk", "diverged"), "q"),
-    **dict.fromkeys(("decay", *Rule._fields), "d"),
+    **dict.fromkeys(("decay", *Rule._fields, "low", "high", "period"), "d"),
 }
 _JOB = np.dtype(list(_JOB_FIELDS.items()))
 _JOB_BYTES = _JOB.itemsize
@@ -57,19 +58,21 @@ def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
     """Apply ``updates`` in place; see ``Kernel``."""
     jobs, written, elements = array.array("q"), [], 0
     for update in updates:
-        position, grad, momentum, decay, rule, key, rounded, start = update
+        position, grad, momentum, decay, rule, key, rounded, start, adapted, _ = update
         if size := position.numel():
             addresses = (
                 position.data_ptr(),
                 grad.data_ptr(),
                 0 if momentum is None else momentum.data_ptr(),
                 0 if rounded is None else rounded.data_ptr(),
+                0 if adapted is None else adapted.data_ptr(),
             )
             keys = (
                 (key, 0, step, 1) if isinstance(key, int) else (0, key.data_ptr(), step, len(key))
             )
             layout = (size // keys[-1], start, _TYPES.index(grad.dtype))
-            jobs.frombytes(_pack_job(*addresses, *keys, *layout, 0, 0, decay, *rule))
+            numbers = (decay, *rule, *update.mirrors)
+            jobs.frombytes(_pack_job(*addresses, *keys, *layout, 0, 0, *numbers))
             written += update.written
             elements += size
     jobs.frombytes(bytes(_JOB_BYTES))
@@ -235,28 +238,63 @@ def _tile(address: Any, first: int, size: int, kind: Any) -> Any:
 def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
     """Apply the job's ``Rule`` to one tile, in the precision ``real``."""
     size = len(grad)
-    position = _tile(job.position, first, size, real)
-    decay, kick, noise = real(job.decay), real(job.kick), real(job.noise)
-    diverged = False
+    position, momentum = (
+        _tile(job.position, first, size, real),
+        _tile(job.momentum, first, size, real),
+    )
+    adapted = _tile(job.adapted, first, size, real)
+    decay, kick, noise, glide = real(job.decay), real(job.kick), real(job.noise), real(job.glide)
+    one, floor, rate = real(1), real(job.floor), real(job.rate)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
-    if job.momentum == 0:
+    if job.momentum == 0 and job.adapted == 0:
         for i in range(size):
-            theta = position[i]
-            theta += noise * normals[i] - kick * (grad[i] + decay * theta)
-            position[i] = theta
-            diverged |= theta - theta != 0
+            position[i] += noise * normals[i] - kick * (grad[i] + decay * position[i])
+    elif job.momentum == 0:
+        if job.step <= job.until:
+            rate = max(rate, one / real(job.step))
+            for i in range(size):
+                slope = grad[i] + decay * position[i]
+                adapted[i] = (one - rate) * adapted[i] + rate * slope * slope
+        for i in range(size):
+            scale, slope = one / (floor + np.sqrt(adapted[i])), grad[i] + decay * position[i]
+            position[i] += noise * np.sqrt(scale) * normals[i] - kick * scale * slope
+    elif job.adapted == 0:
+        retain = real(job.retain)
+        for i in range(size):
+            kicked = momentum[i] - kick * (grad[i] + decay * position[i])
+            momentum[i] = refreshed = retain * kicked + noise * normals[i]
+            position[i] += glide * (kicked + refreshed)
     else:
-        momentum = _tile(job.momentum, first, size, real)
-        glide, retain = real(job.glide), real(job.retain)
+        least, most = real(FRICTION_RANGE[0]) - floor, real(FRICTION_RANGE[1]) - floor
+        coldness, eighth = real(job.coldness), noise * noise / real(8)
         for i in range(size):
-            theta = position[i]
-            kicked = momentum[i] - kick * (grad[i] + decay * theta)
-            refreshed = retain * kicked + noise * normals[i]
-            theta += glide * (kicked + refreshed)
-            position[i], momentum[i] = theta, refreshed
-            diverged |= theta - theta != 0
+            kicked = momentum[i] - kick * (grad[i] + decay * position[i])
+            friction = floor + adapted[i]
+            mean = real(2) * kicked / (real(2) + friction)  # Of p before and after the friction.
+            momentum[i] = refreshed = real(2) * mean - kicked + noise * normals[i]
+            position[i] += glide * (kicked + refreshed)
+            heat = coldness * (mean * mean + eighth * (real(4) + friction)) - one
+            adapted[i] = min(max(adapted[i] + rate * heat, least), most)
+    diverged = False
+    for i in range(size):
+        diverged |= position[i] - position[i] != 0
     if diverged:
         job.diverged = 1
+    elif job.period:
+        _reflect(job, position, momentum, real)
+
+
+@_compiled
+def _reflect(job: Any, position: Any, momentum: Any, real: Any) -> None:
+    low, high, period = real(job.low), real(job.high), real(job.period)
+    for i in range(len(position)):
+        past = max(low - position[i], position[i] - high)
+        if past > 0:
+            left = past - np.floor(past / period) * period
+            depth = abs(min(left, period - left))
+            position[i] = min(max(low + depth if position[i] < low else high - depth, low), high)
+            if job.momentum and 2 * left < period:
+                momentum[i] = -momentum[i]
 
 
 @_compiled
@@ -290,6 +328,8 @@ def _prefetch(job: Any, first: int, size: int) -> None:
         _prefetch_to_read(job.grad + uint64(offset // 2 if job.rounded else offset))
         if job.momentum:
             _prefetch_to_write(job.momentum + uint64(offset))
+        if job.adapted:
+            _prefetch_to_write(job.adapted + uint64(offset))
         if job.rounded:
             _prefetch_to_write(job.rounded + uint64(offset // 2))
 

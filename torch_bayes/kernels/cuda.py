@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import noise
-from .update import Coefficient, Update
+from .update import FRICTION_RANGE, Coefficient, Update
 
 _SLOTS = (1, 8, 32)  # Tensors in a launch. Each of these sizes is compiled when first needed.
 _QUADS, _WARPS = 256, 4  # A program updates this many groups of four elements.
@@ -31,6 +31,7 @@ _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, noise.MULTIPLIERS)
 _INCREMENT_0, _INCREMENT_1 = map(tl.constexpr, noise.KEY_INCREMENTS)
 _SINE, _COSINE = tl.constexpr(noise.SINE), tl.constexpr(noise.COSINE)
 _ANGLE_UNIT = tl.constexpr(math.pi * 2.0**-31)
+_LEAST_FRICTION, _MOST_FRICTION = map(tl.constexpr, FRICTION_RANGE)
 _TAG = tl.constexpr(1 << 62 | 1)
 
 
@@ -39,8 +40,9 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
     alike = defaultdict(list)
     for update in updates:
         if (position := update.position).numel():
-            kind = position.device, update.grad.dtype, update.momentum is None, type(update.key)
-            alike[*kind, update.decay, id(update.rule)].append(update)
+            kind = position.device, update.grad.dtype, type(update.key)
+            parts = update.momentum is None, update.adapted is None, update.bounds
+            alike[*kind, *parts, update.decay, id(update.rule)].append(update)
     for batch in alike.values():
         with torch.cuda.device_of(batch[0].position):
             for start in range(0, len(batch), _SLOTS[-1]):
@@ -53,9 +55,10 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
 def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
     jobs, programs = [], 0
     for update in updates:
-        position, grad, momentum, _, _, key, rounded, start = update
+        position, grad, momentum, _, _, key, rounded, start, adapted, _ = update
         size = position.numel() // update.chains
-        addresses = (0 if t is None else t.data_ptr() for t in (position, grad, momentum, rounded))
+        tensors = position, grad, momentum, rounded, adapted
+        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         key = key if isinstance(key, int) else key.data_ptr()
         job = (programs, size, start, *addresses, key & noise.LOW_BITS, key >> 32)
         jobs.append([_tagged(word) for word in job])
@@ -67,10 +70,12 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
     _update[(programs,)](
         *zip(*jobs, strict=True),
         step,
-        *map(_passed, (first.decay, *first.rule)),
+        *map(_passed, (first.decay, *first.rule, *first.mirrors)),
         REAL=_TYPES[first.position.dtype],
         STORED=_TYPES[first.grad.dtype],
         MOMENTUM=first.momentum is not None,
+        ADAPTED=first.adapted is not None,
+        BOUNDED=first.bounds is not None,
         STACKED=isinstance(first.key, Tensor),
         QUADS=_QUADS,
         num_warps=_WARPS,
@@ -166,14 +171,33 @@ def _narrowed(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _clamped(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.where(value < least, least, tl.where(value > most, most, value))  # Keeps a NaN.
+
+
+@triton.jit
+def _reflected(theta: tl.tensor, mirrors: tl.tuple) -> tl.tuple:
+    """The position, and whether the momentum has turned round."""
+    low, high, period = mirrors
+    past = tl.maximum(low - theta, theta - high)
+    left = past - tl.floor(past / period) * period
+    depth = tl.abs(tl.minimum(left, period - left))
+    folded = _clamped(tl.where(theta < low, low + depth, high - depth), low, high)
+    return tl.where(past > 0, folded, theta), (past > 0) & (2 * left < period)
+
+
+@triton.jit
 def _move(
     addresses: tl.tuple,
     span: tl.tuple,
     stream: tl.tuple,
     coefficients: tl.tuple,
+    mirrors: tl.tuple,
     REAL: tl.constexpr,
     STORED: tl.constexpr,
     MOMENTUM: tl.constexpr,
+    ADAPTED: tl.constexpr,
+    BOUNDED: tl.constexpr,
     QUADS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
@@ -182,37 +206,62 @@ def _move(
     grad = addresses[1].to(tl.pointer_type(STORED))
     momentum = addresses[2].to(tl.pointer_type(REAL))
     rounded = addresses[3].to(tl.pointer_type(STORED))
+    adapted = addresses[4].to(tl.pointer_type(REAL))
     offsets = tl.arange(0, 4 * QUADS)
     if WHOLE:  # Lets the compiler move 16 bytes at a time.
         position, grad = tl.multiple_of(position, 16), tl.multiple_of(grad, 16)
         momentum, rounded = tl.multiple_of(momentum, 16), tl.multiple_of(rounded, 16)
+        adapted = tl.multiple_of(adapted, 16)
         inside = offsets < span[1] // 4 * 4
     else:
         inside = (offsets >= span[0]) & (offsets < span[1])
 
-    decay, kick, spread, glide, retain = coefficients
+    decay, kick, spread, glide, retain, rate, floor, until, coldness = coefficients
     first_quad, step, key = stream
     theta = tl.load(position + offsets, inside)
     if STORED != REAL:
         given = _widened(tl.load(rounded + offsets, inside), REAL)
         theta = tl.where(_widened(_narrowed(theta, STORED), REAL) == given, theta, given)
-    push = -kick * (_widened(tl.load(grad + offsets, inside), REAL) + decay * theta)
-    if MOMENTUM:
-        push += tl.load(momentum + offsets, inside)
+    slope = _widened(tl.load(grad + offsets, inside), REAL) + decay * theta
     jolt = spread * _normals(first_quad + tl.arange(0, QUADS), step, key).to(REAL)
+    if ADAPTED:
+        own = tl.load(adapted + offsets, inside)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
     if MOMENTUM:
-        refreshed = retain * push + jolt
-        tl.store(momentum + offsets, refreshed, inside)
-        theta += glide * (push + refreshed)
+        kicked = tl.load(momentum + offsets, inside) - kick * slope
+        if ADAPTED:
+            mean = 2 * kicked / (2 + floor + own)  # Of p before and after the friction.
+            refreshed = 2 * mean - kicked + jolt
+            own += rate * (coldness * (mean * mean + spread * spread * (4 + floor + own) / 8) - 1)
+            own = _clamped(own, -floor + _LEAST_FRICTION, -floor + _MOST_FRICTION)
+            tl.store(adapted + offsets, own, inside)
+        else:
+            refreshed = retain * kicked + jolt
+        theta += glide * (kicked + refreshed)
+    elif ADAPTED:
+        if step.to(REAL) <= until:
+            share = tl.maximum(rate, 1 / step.to(REAL))
+            own = (1 - share) * own + share * slope * slope
+            tl.store(adapted + offsets, own, inside)
+        scale = 1 / (floor + tl.sqrt(own))
+        theta += tl.sqrt(scale) * jolt - kick * scale * slope
     else:
-        theta += push + jolt
+        theta += jolt - kick * slope
+    if BOUNDED:
+        theta, has_turned = _reflected(theta, mirrors)
+        if MOMENTUM:
+            refreshed = tl.where(has_turned, -refreshed, refreshed)
+    if MOMENTUM:
+        tl.store(momentum + offsets, refreshed, inside)
     tl.store(position + offsets, theta, inside)
     if STORED != REAL:
         tl.store(rounded + offsets, _narrowed(theta, STORED), inside)
 
 
-@triton.jit(do_not_specialize=["step", "decay", "kick", "spread", "glide", "retain"])
+_NUMBERS = "step decay kick spread glide retain rate floor until coldness low high period"
+
+
+@triton.jit(do_not_specialize=_NUMBERS.split())
 def _update(
     first_programs: tl.tuple,
     sizes: tl.tuple,
@@ -221,6 +270,7 @@ def _update(
     grads: tl.tuple,
     momenta: tl.tuple,
     roundeds: tl.tuple,
+    adapteds: tl.tuple,
     key_lows: tl.tuple,
     key_highs: tl.tuple,
     step: tl.tensor,
@@ -229,9 +279,18 @@ def _update(
     spread: tl.tensor,
     glide: tl.tensor,
     retain: tl.tensor,
+    rate: tl.tensor,
+    floor: tl.tensor,
+    until: tl.tensor,
+    coldness: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    period: tl.tensor,
     REAL: tl.constexpr,
     STORED: tl.constexpr,
     MOMENTUM: tl.constexpr,
+    ADAPTED: tl.constexpr,
+    BOUNDED: tl.constexpr,
     STACKED: tl.constexpr,
     QUADS: tl.constexpr,
 ) -> None:
@@ -258,15 +317,49 @@ def _update(
     position, grad = _pick(positions, slot) + wide, _pick(grads, slot) + stored
     momentum = _pick(momenta, slot) + wide if MOMENTUM else position
     rounded = _pick(roundeds, slot) + stored if STORED != REAL else position
-    addresses, stream = (position, grad, momentum, rounded), ((start + first) // 4, step, key)
+    adapted = _pick(adapteds, slot) + wide if ADAPTED else position
+    addresses = position, grad, momentum, rounded, adapted
+    stream = (start + first) // 4, step, key
     coefficients = (
         _coefficient(decay, REAL),
         _coefficient(kick, REAL),
         _coefficient(spread, REAL),
         _coefficient(glide, REAL),
         _coefficient(retain, REAL),
+        _coefficient(rate, REAL),
+        _coefficient(floor, REAL),
+        _coefficient(until, REAL),
+        _coefficient(coldness, REAL),
     )
-    if ((position | grad | momentum | rounded) % 16 == 0) & (span[0] == 0) & (span[1] % 4 == 0):
-        _move(addresses, span, stream, coefficients, REAL, STORED, MOMENTUM, QUADS, True)
+    mirrors = _coefficient(low, REAL), _coefficient(high, REAL), _coefficient(period, REAL)
+    is_aligned = (position | grad | momentum | rounded | adapted) % 16 == 0
+    if is_aligned & (span[0] == 0) & (span[1] % 4 == 0):
+        _move(
+            addresses,
+            span,
+            stream,
+            coefficients,
+            mirrors,
+            REAL,
+            STORED,
+            MOMENTUM,
+            ADAPTED,
+            BOUNDED,
+            QUADS,
+            True,
+        )
     else:
-        _move(addresses, span, stream, coefficients, REAL, STORED, MOMENTUM, QUADS, False)
+        _move(
+            addresses,
+            span,
+            stream,
+            coefficients,
+            mirrors,
+            REAL,
+            STORED,
+            MOMENTUM,
+            ADAPTED,
+            BOUNDED,
+            QUADS,
+            False,
+        )

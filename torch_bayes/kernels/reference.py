@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .noise import keyed_normal
-from .update import Coefficient, Update
+from .update import FRICTION_RANGE, Coefficient, Rule, Update
 
 # Philox takes about 40 bytes of temporaries an element, so large tensors go in slices.
 _SLICE = 1 << 22
@@ -35,21 +35,57 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
     rule, position = update.rule, sliced(update.position)
     if update.rounded is not None:
         follow(position, sliced(update.rounded))
-    push = sliced(update.grad).to(position).add(position, alpha=update.decay).mul_(-rule.kick)
+    slope = sliced(update.grad).to(position).add(position, alpha=update.decay)
     noise = position.new_zeros(())
     if isinstance(rule.noise, Tensor) or rule.noise:
         count, start = position.shape[1], update.start + part.start
         noise = keyed_normal(update.key, step, count, start=start, device=position.device)
 
-    if update.momentum is None:
-        position.add_(_add_scaled(push, noise, rule.noise))
+    momentum, adapted = (t if t is None else sliced(t) for t in (update.momentum, update.adapted))
+    if momentum is None:
+        if adapted is not None:
+            scale = _preconditioner(adapted, slope, rule, step)
+            slope, noise = slope.mul_(scale), noise * scale.sqrt()
+        position.add_(_add_scaled(slope.mul_(-rule.kick), noise, rule.noise))
     else:
-        momentum = sliced(update.momentum)
-        kicked = push.add_(momentum)
-        _add_scaled(momentum.copy_(kicked).mul_(rule.retain), noise, rule.noise)
+        kicked = slope.mul_(-rule.kick).add_(momentum)
+        retain = rule.retain if adapted is None else 4 / (2 + rule.floor + adapted) - 1
+        _add_scaled(momentum.copy_(kicked).mul_(retain), noise, rule.noise)
+        if adapted is not None:
+            _adapt_friction(adapted, kicked, rule)
         _add_scaled(position, kicked.add_(momentum), rule.glide)
+    if update.bounds is not None:
+        _reflect(position, momentum, *update.mirrors)
     if update.rounded is not None:
         sliced(update.rounded).copy_(position)
+
+
+def _preconditioner(average: Tensor, slope: Tensor, rule: Rule, step: int | Tensor) -> Tensor:
+    count = average.new_zeros(()) + step
+    rate = (1 / count).clamp(min=rule.rate)
+    # At the first step the rate is 1, and in this form the old value leaves no rounding behind.
+    adapted = (1 - rate) * average + rate * slope.square()
+    torch.where(count <= rule.until, adapted, average, out=average)
+    return 1 / (rule.floor + average.sqrt())
+
+
+def _adapt_friction(excess: Tensor, kicked: Tensor, rule: Rule) -> None:
+    friction = rule.floor + excess
+    kinetic = (2 * kicked / (2 + friction)).square() + rule.noise**2 * (4 + friction) / 8
+    excess.add_(rule.rate * (rule.coldness * kinetic - 1))
+    excess.clamp_(min=FRICTION_RANGE[0] - rule.floor).clamp_(max=FRICTION_RANGE[1] - rule.floor)
+
+
+def _reflect(
+    position: Tensor, momentum: Tensor | None, low: float, high: float, period: float
+) -> None:
+    is_below, past = position < low, torch.maximum(low - position, position - high)
+    left = past - (past / period).floor() * period
+    depth = torch.minimum(left, period - left).abs()
+    folded = torch.where(is_below, low + depth, high - depth).clamp_(low, high)
+    if momentum is not None:
+        momentum.copy_(torch.where((past > 0) & (2 * left < period), -momentum, momentum))
+    position.copy_(torch.where(past > 0, folded, position))
 
 
 def _add_scaled(total: Tensor, term: Tensor, factor: Coefficient) -> Tensor:

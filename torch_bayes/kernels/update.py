@@ -8,18 +8,32 @@ from torch import Tensor
 Coefficient = float | Tensor
 """A number, or a 0-d tensor on the weights' device, which a CUDA graph reads at each replay."""
 
+FRICTION_RANGE = (-1.0, 2.0)  # At 2 the old momentum is forgotten, so more would damp no better.
+
 
 class Rule(NamedTuple):
     """The coefficients of an update. With g = grad + decay·θ and z standard normal:
 
     without momentum   θ ← θ - kick·g + noise·z
     with momentum p    p ← p - kick·g;  θ ← θ + glide·p;  p ← retain·p + noise·z;  θ ← θ + glide·p
+
+    An update with an ``adapted`` tensor has coefficients of its own for each element.
+
+    Without momentum that is V. Up to step ``until``, V ← V + max(rate, 1/step)·(g² - V). With
+    G = 1/(floor + √V), kick is scaled by G and noise by √G.
+
+    With momentum it is γ - floor, and retain is (2 - γ)/(2 + γ). With p just after its kick, and
+    k = (2·p/(2 + γ))² + noise²·(4 + γ)/8, γ ← γ + rate·(coldness·k - 1) within ``FRICTION_RANGE``.
     """
 
     kick: Coefficient
     noise: Coefficient
     glide: Coefficient = 0.0
     retain: Coefficient = 0.0
+    rate: Coefficient = 0.0
+    floor: Coefficient = 0.0
+    until: Coefficient = 0.0
+    coldness: Coefficient = 0.0
 
 
 class Update(NamedTuple):
@@ -41,10 +55,22 @@ class Update(NamedTuple):
     rounded: Tensor | None = None
     #: For a shard, the place of its first element in the whole parameter, which keys its noise.
     start: int = 0
+    #: A preconditioner's or a thermostat's state: see ``Rule``.
+    adapted: Tensor | None = None
+    #: Mirrors. A step that passes one goes on behind it, and its momentum turns round.
+    bounds: tuple[float, float] | None = None
 
     @property
     def written(self) -> list[Tensor]:
-        return [t for t in (self.position, self.momentum, self.rounded) if t is not None]
+        tensors = self.position, self.momentum, self.rounded, self.adapted
+        return [tensor for tensor in tensors if tensor is not None]
+
+    @property
+    def mirrors(self) -> tuple[float, float, float]:
+        """The bounds, and the finite length of a path there and back. It is 0 without bounds."""
+        if self.bounds is None:
+            return 0.0, 0.0, 0.0
+        return *self.bounds, min(2 * (self.bounds[1] - self.bounds[0]), 1e30)
 
     @property
     def chains(self) -> int:

@@ -54,7 +54,8 @@ class Chains:
     def advance(self, count: int) -> None:
         """Take ``count`` steps. A Gibbs step comes after any draw, as it does under ``collect``."""
         taken = self.steps_taken
-        if self.hierarchy is not None and taken and taken % self.template.gibbs_every == 0:
+        is_due = taken and taken % self.template.gibbs_every == 0 and not self._is_exploring()
+        if self.hierarchy is not None and is_due:
             for lost in self.hierarchy.step(self.own_tensors):
                 for stack in self.weights.values():
                     stack[lost] = torch.nan
@@ -97,6 +98,9 @@ class Chains:
 
     def _take(self, count: int) -> None:
         raise NotImplementedError
+
+    def _is_exploring(self) -> bool:
+        return False
 
     def _follow_hierarchy(self) -> None:
         """Take in the precisions and the noise that Gibbs steps have drawn."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..batches import Batch
 from ..kernels import stream_keys
 from ..randomness import seeded
-from ..samplers import groups
+from ..samplers import bounds, groups
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
@@ -41,6 +41,8 @@ class GradientChains(Chains):
         super().__init__(objective, template, stacks, device)
         self.minibatches, self.most_steps = minibatches, minibatches.most_steps
         self.sampler = cast(StochasticGradientSampler, self._sampler_on(self.weights))
+        for group in self.sampler.param_groups:
+            bounds.check_start(group)
         # These never step. Their groups hold each chain's precisions, for Gibbs to draw.
         self._holders = [] if template.gibbs is None else self._samplers_on_rows()
         self._decays: dict[Tensor, Tensor] = {}
@@ -94,6 +96,9 @@ class GradientChains(Chains):
                 self._replay(self._take_steps, inputs, block.steps)
             self.steps_taken += block.steps
         self._draw_weight = planned.draw_weights[-1]
+
+    def _is_exploring(self) -> bool:
+        return self.sampler.exploring
 
     def _follow_hierarchy(self) -> None:
         """A group has one weight decay, so each chain's own goes into its gradient instead."""

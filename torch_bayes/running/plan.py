@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..kernels import Rule
-from ..samplers import SubsampledMetropolis
+from ..samplers import SGFS, SubsampledMetropolis
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 
@@ -27,15 +27,14 @@ def plan(
     sampler: StochasticGradientSampler, scheduler: LRScheduler | None, taken: int, count: int
 ) -> Plan:
     """The ``count`` steps after the first ``taken``. The scheduler moves past them."""
-    rules, weights = [], []
-    for _ in range(1 if scheduler is None else count):
-        rules.append(sampler.rules())
-        weights.append(sampler.draw_weight)
+    rules, weights = [sampler.rules()] if scheduler is None else [], []
+    for step in range(taken + 1, taken + count + 1):
+        weights.append(sampler.weight_at(step))
         if scheduler is not None:
+            rules.append(sampler.rules())
             scheduler.step()
-    repeats = count // len(rules)
-    table = torch.tensor(rules, dtype=torch.float64, device="cpu").repeat(repeats, 1, 1)
-    return Plan(torch.arange(taken + 1, taken + count + 1, device="cpu"), table, weights * repeats)
+    table = torch.tensor(rules, dtype=torch.float64, device="cpu").repeat(count // len(rules), 1, 1)
+    return Plan(torch.arange(taken + 1, taken + count + 1, device="cpu"), table, weights)
 
 
 def rules_at(rules: Tensor, step: int) -> list[Rule]:
@@ -46,6 +45,8 @@ def rules_at(rules: Tensor, step: int) -> list[Rule]:
 def why_not_runnable(sampler: object) -> str | None:
     """These loops go past ``step``, and would skip whatever else it does."""
     families = (StochasticGradientSampler, MetropolisSampler)
+    if isinstance(sampler, SGFS):
+        return "SGFS needs each example's gradient"
     if not isinstance(sampler, families):
         return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.HMC"
     if isinstance(sampler, SubsampledMetropolis):

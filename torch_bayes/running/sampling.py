@@ -154,7 +154,7 @@ def sample(
 
 
 def _count_draws(steps: int, burn_in: int, every: int, template: Template) -> int:
-    warmup = template.sampler.param_groups[0]["warmup"] if template.is_exact else 0
+    warmup = max(group.get("warmup", 0) for group in template.sampler.param_groups)
     if (first := next_draw(warmup, burn_in, every)) > steps:
         also = f", and the sampler's warmup={warmup}" if warmup else ""
         raise ValueError(

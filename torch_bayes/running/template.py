@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -187,18 +188,21 @@ def _on_models_device(prior: Prior) -> Prior:
 
 
 def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
+    unbounded = (-math.inf, math.inf)
+    reach = {p: g["bounds"] or unbounded for g in sampler.param_groups for p in g["params"]}
     for name, distribution in prior.distributions.items():
         with contextlib.suppress(NotImplementedError):  # A user's own class need not state one.
             shape, support = (
                 distribution.batch_shape + distribution.event_shape,
                 distribution.support,
             )
-            if support and not all(
-                support.check(torch.full(shape, x)).all() for x in (-1e30, 1e30)
-            ):
+            limits = reach.get(prior.model.get_parameter(name), ())
+            ends = (torch.full(shape, min(max(end, -1e30), 1e30)) for end in limits)
+            if support and not all(support.check(end).all() for end in ends):
                 raise ValueError(
                     f"The prior for {name} is bounded, and {type(sampler).__name__} would step "
-                    "out of it unnoticed. Use tb.HMC or tb.NUTS, which reject such moves."
+                    "out of it unnoticed. Give it bounds= that lie within the prior's, or use "
+                    "tb.HMC or tb.NUTS, which reject such moves."
                 )
 
 

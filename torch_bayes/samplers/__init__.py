@@ -3,20 +3,29 @@
 from .base import Sampler
 from .gibbs import Gibbs
 from .metropolis import HMC, MALA, NUTS, RandomWalk, SubsampledMetropolis, Transition
-from .schedules import PolynomialDecay
+from .psgld import PSGLD
+from .schedules import CyclicalSteps, PolynomialDecay
+from .scores import per_example_closure
+from .sgfs import SGFS
 from .sghmc import SGHMC
 from .sgld import SGLD
+from .sgnht import SGNHT
 
 __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "PSGLD",
+    "SGFS",
     "SGHMC",
     "SGLD",
+    "SGNHT",
+    "CyclicalSteps",
     "Gibbs",
     "PolynomialDecay",
     "RandomWalk",
     "Sampler",
     "SubsampledMetropolis",
     "Transition",
+    "per_example_closure",
 ]

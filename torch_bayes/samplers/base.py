@@ -76,6 +76,11 @@ class Sampler(torch.optim.Optimizer):
         return 1.0
 
     @property
+    def exploring(self) -> bool:
+        """Whether ``tb.CyclicalSteps`` has turned the noise off."""
+        return any(group.get("exploring") for group in self.param_groups)
+
+    @property
     def statistics(self) -> dict[str, Any]:
         """Plain numbers that a draw taken now keeps, such as its acceptance probability."""
         return {}
@@ -106,7 +111,7 @@ class Sampler(torch.optim.Optimizer):
     def spread_over(self, group: Any = None, *, local_data: int | None = None) -> Self:
         """Say which ranks share this chain, and how they share its data.
 
-        SGLD and SGHMC need this only where you average the gradients yourself. The Metropolis
+        SGLD and its kin need this only where you average the gradients yourself. The Metropolis
         family needs ``local_data``, to weigh each rank's loss and gradient by its examples.
 
         Args:
@@ -136,7 +141,7 @@ class Sampler(torch.optim.Optimizer):
         group = dict(param_group)
         if any(name in group for name in groups.PRIOR_SPELLINGS):
             group = dict.fromkeys(groups.PRIOR_SPELLINGS) | group
-        for name in ("momentum", "dampening", "nesterov", "maximize"):
+        for name in ("momentum", "dampening", "nesterov", "maximize", "bounds"):
             if group.get(name) and name not in self.defaults:
                 raise ValueError(f"{type(self).__name__} has no {name}: remove it from the group.")
 
@@ -239,8 +244,10 @@ class Sampler(torch.optim.Optimizer):
                 if not self._has_own_buffers(kept := tensors.keys() - {"master"}):
                     raise ValueError(foreign.format(f"its buffers are {sorted(kept)}"))
                 for tensor in tensors.values():
-                    # A dense mass has a row for each of the parameter's elements.
-                    is_dense = saved_group.get("mass") == "dense"
+                    # A dense matrix has a row for each of the parameter's elements.
+                    is_dense = (
+                        saved_group.get("mass") == "dense" or saved_group.get("fisher") == "full"
+                    )
                     if (tensor.shape[: param.ndim] if is_dense else tensor.shape) != param.shape:
                         raise ValueError(
                             f"The checkpoint is of another model: parameter {index} has shape "

@@ -1,12 +1,14 @@
 """Stochastic gradient Hamiltonian Monte Carlo."""
 
 import math
+from typing import ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..checks import as_real
 from ..kernels import Coefficient, Rule
+from .bounds import Bounds
 from .groups import REQUIRED, Group, common_settings
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
@@ -27,7 +29,8 @@ class SGHMC(StochasticGradientSampler):
         params: Parameters, or groups of them. A group may override any setting below.
         lr: The learning rate, as in ``torch.optim.SGD``.
         momentum: μ, in [0, 1), as in ``torch.optim.SGD``.
-        num_data, weight_decay, prior_precision, temperature, seed, chain, fused: As for ``SGLD``.
+        num_data, weight_decay, prior_precision, temperature, seed, chain, bounds, fused: As for
+            ``SGLD``.
 
     Example:
         At temperature 0 it is SGD with momentum. Two unit gradients move θ by 1 and then 1.9:
@@ -41,7 +44,7 @@ class SGHMC(StochasticGradientSampler):
     Chen, Fox and Guestrin (2014), "Stochastic gradient Hamiltonian Monte Carlo".
     """
 
-    buffer_names = ("momentum",)
+    buffer_names: ClassVar[tuple[str, ...]] = ("momentum",)
 
     def __init__(
         self,
@@ -55,29 +58,29 @@ class SGHMC(StochasticGradientSampler):
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
+        bounds: Bounds | None = None,
         fused: bool | None = None,
     ) -> None:
         defaults = common_settings(
             lr, num_data, weight_decay, prior_precision, temperature, seed, chain
         )
-        super().__init__(params, defaults | {"momentum": momentum, "fused": fused})
+        super().__init__(
+            params, defaults | {"momentum": momentum, "bounds": bounds, "fused": fused}
+        )
 
-    @property
-    def draw_weight(self) -> float:
-        """The integrator's step, up to a constant: √lr (the largest, if groups differ)."""
-        return math.sqrt(self._largest_lr())
+    def weight_at(self, step: int) -> float:
+        return math.sqrt(super().weight_at(step))  # As h is.
 
     def _checked_settings(self, group: Group) -> Group:
-        return super()._checked_settings(group) | {"momentum": _momentum(group)}
+        return super()._checked_settings(group) | {"momentum": self._momentum(group)}
 
     def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
-        momentum = _momentum(group)
+        momentum = self._momentum(group)
         h = sqrt(2 * lr / (num_data * (1 + momentum)))
         noise = math.sqrt(temperature * (1 - momentum**2))
         return Rule(kick=h * num_data, noise=noise, glide=h / 2, retain=momentum)
 
-
-def _momentum(group: Group) -> float:
-    if (momentum := as_real("momentum", group["momentum"])) >= 1:
-        raise ValueError(f"momentum must be below 1 to leave some friction, but is {momentum}.")
-    return momentum
+    def _momentum(self, group: Group) -> float:
+        if (momentum := as_real("momentum", group["momentum"])) >= 1:
+            raise ValueError(f"momentum must be below 1 to leave some friction, but is {momentum}.")
+        return momentum

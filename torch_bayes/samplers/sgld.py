@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..kernels import Coefficient, Rule
+from .bounds import Bounds
 from .groups import REQUIRED, Group, common_settings
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
@@ -28,6 +29,8 @@ class SGLD(StochasticGradientSampler):
         temperature: T. 1 samples the posterior, less sharpens it, and 0 is SGD.
         seed: Keys the noise. None draws a seed from torch's global generator.
         chain: Chains that share a seed get independent noise from different numbers here.
+        bounds: (low, high) for every weight, with None for an open side. A step that passes one
+            is reflected, so the target is the posterior truncated to them.
         fused: None takes the fastest kernel that works, True a fused one or an error, and False
             plain torch.
 
@@ -53,17 +56,13 @@ class SGLD(StochasticGradientSampler):
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
+        bounds: Bounds | None = None,
         fused: bool | None = None,
     ) -> None:
         defaults = common_settings(
             lr, num_data, weight_decay, prior_precision, temperature, seed, chain
         )
-        super().__init__(params, defaults | {"fused": fused})
-
-    @property
-    def draw_weight(self) -> float:
-        """The integrator's step, lr (the largest, if groups differ)."""
-        return self._largest_lr()
+        super().__init__(params, defaults | {"bounds": bounds, "fused": fused})
 
     def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         return Rule(kick=lr, noise=sqrt(2 * lr * temperature / num_data))

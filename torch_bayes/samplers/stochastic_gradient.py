@@ -12,11 +12,13 @@ from torch import Tensor
 from .. import shards
 from ..checks import divergence_message
 from ..kernels import Coefficient, Kernel, Rule, Update, choose_kernel, reference, stream_key
-from . import groups
+from . import bounds, groups
 from .base import Loss, Sampler, refuse_scaled_closure
 from .groups import Group
 
-_SHAPED = ("momentum", "master")  # The state that has its parameter's shape.
+# The state that has its parameter's shape, and the value at which each buffer starts.
+_STARTS = {"momentum": 0.0, "friction": 0.0, "square_average": 1.0}
+_SHAPED = (*_STARTS, "master")
 
 
 def sqrt(value: Coefficient) -> Coefficient:
@@ -43,10 +45,20 @@ class StochasticGradientSampler(Sampler):
         if group["fused"]:
             for param in group.get("params", ()):
                 choose_kernel(param.device, True)
-        return super()._checked_settings(group)
+        bounds.check_start(group)
+        return super()._checked_settings(group) | {"bounds": bounds.of(group)}
 
-    def _largest_lr(self) -> float:
-        return max(map(groups.learning_rate, self.param_groups))
+    @property
+    def draw_weight(self) -> float:
+        """The integrator's step, up to a constant (the largest, if groups differ).
+
+        It is 0, so that nothing is collected, while the sampler adapts or explores.
+        """
+        return self.weight_at(self.steps_taken)
+
+    def weight_at(self, step: int) -> float:
+        """``draw_weight`` after that step, if it is taken with the present settings."""
+        return 0.0 if self.exploring else max(map(groups.learning_rate, self.param_groups))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -87,7 +99,8 @@ class StochasticGradientSampler(Sampler):
             state["step"] = count
 
     def _rule_at(self, group: Group, lr: Coefficient) -> Rule:
-        return self._rule(group, lr, groups.num_data(group), groups.temperature(group))
+        temperature = 0.0 if group.get("exploring") else groups.temperature(group)
+        return self._rule(group, lr, groups.num_data(group), temperature)
 
     def _advance(self) -> None:
         rules: list[Rule | None] = []
@@ -127,6 +140,8 @@ class StochasticGradientSampler(Sampler):
                 "and take one step before capturing."
             )
         if (step := self.steps_taken + 1) == 1:
+            for group in self.param_groups:
+                bounds.check_start(group)
             self._record_origin()
         return step if device is None else torch.full((), step, device=device)
 
@@ -135,7 +150,7 @@ class StochasticGradientSampler(Sampler):
     ) -> list[_Move]:
         moves, first_index = [], 0
         for group, rule in zip(self.param_groups, rules, strict=True):
-            decay = groups.weight_decay(group)
+            decay, mirrors = groups.weight_decay(group), bounds.of(group)
             for index, param in enumerate(group["params"], first_index):
                 if param.grad is None:
                     self._note_missing_gradient(param)
@@ -144,6 +159,8 @@ class StochasticGradientSampler(Sampler):
                 if rule is not None:
                     key = keys[param] if keys else stream_key(group["seed"], group["chain"], index)
                     own, update = _update_of(param, state, decay, rule, key)
+                    if mirrors is not None:
+                        update = update._replace(bounds=mirrors)
                     device = "cpu" if param.is_cpu else param.device  # The first is quicker.
                     moves.append(_Move(own, state, choose_kernel(device, group["fused"]), update))
             first_index += len(group["params"])
@@ -166,7 +183,7 @@ class StochasticGradientSampler(Sampler):
         state.setdefault("step", 0)
         for name in self.buffer_names:
             if name not in state:
-                state[name] = _working_copy(param).zero_()
+                state[name] = _working_copy(param).fill_(_STARTS[name])
         # Even at lr = 0: a distributed checkpoint restores only the state that such a step makes.
         if param.itemsize < 4 and "master" not in state:
             state["master"] = _working_copy(param)
@@ -210,7 +227,8 @@ def _update_of(
     is_16_bit = param.itemsize < 4
     if isinstance(decay, float) and _is_ready(param, grad, kept):
         position, rounded = (kept["master"], param) if is_16_bit else (param, None)
-        return param, Update(position, grad, kept.get("momentum"), decay, rule, key, rounded, start)
+        momentum, adapted = _buffers(kept)
+        return param, Update(position, grad, momentum, decay, rule, key, rounded, start, adapted)
 
     with torch.no_grad():
         _conform(kept, param)
@@ -219,8 +237,12 @@ def _update_of(
         grad = grad.to_dense().to(position)
         if isinstance(decay, Tensor):
             grad, decay = grad.addcmul(decay.to(position).expand_as(position), position), 0.0
-    momentum = kept.get("momentum")
-    return param, Update(position, grad.contiguous(), momentum, decay, rule, key, None, start)
+    grad, (momentum, adapted) = grad.contiguous(), _buffers(kept)
+    return param, Update(position, grad, momentum, decay, rule, key, None, start, adapted)
+
+
+def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+    return state.get("momentum"), state.get("friction", state.get("square_average"))
 
 
 def _is_ready(param: Tensor, grad: Tensor, state: dict[str, Any]) -> bool:

@@ -40,11 +40,6 @@ def stacked(chains: Sequence[Sequence[Draw]], read: Reader) -> Snapshot:
 
 
 def to_arviz(subject: Subject, chains: Sequence[Sequence[Draw]], read: Reader) -> Any:
-    try:
-        import arviz
-    except ImportError as error:
-        raise ImportError('to_arviz needs ArviZ: pip install ".[arviz]"') from error
-
     sampled = {name for name, tensor in subject.members().items() if tensor.requires_grad}
     posterior = {
         name.removeprefix(PRIOR).removeprefix("model."): (
@@ -61,9 +56,25 @@ def to_arviz(subject: Subject, chains: Sequence[Sequence[Draw]], read: Reader) -
         if all(name in record for own in records for record in own):
             values = np.array([[record[name] for record in own] for own in records])
             statistics[_ARVIZ_NAMES.get(name, name)] = values
+    return container(posterior=posterior, sample_stats=statistics)
+
+
+def arviz_module() -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces its successor.
+            import arviz
+    except ImportError as error:
+        raise ImportError('This needs ArviZ: pip install ".[arviz]"') from error
+    return arviz
+
+
+def container(**groups: dict[str, Any]) -> Any:
+    """ArviZ's own, from groups of arrays shaped (chain, draw, …)."""
+    arviz = arviz_module()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(More chains|chain dimension)")  # They are in order.
         # Each major version silently misreads, or refuses, the other's form.
         if int(arviz.__version__.partition(".")[0]) >= 1:
-            return arviz.from_dict({"posterior": posterior, "sample_stats": statistics})
-        return arviz.from_dict(posterior=posterior, sample_stats=statistics)
+            return arviz.from_dict(groups)
+        return arviz.from_dict(**groups)

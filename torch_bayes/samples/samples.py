@@ -71,9 +71,7 @@ class Samples(Recorder):
         return [draw.step for draw in self._archive.ledger.draws()]
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"There is no draw {index}: these Samples hold {len(self)}.")
-        snapshot = self._archive.read(self._archive.ledger.draws()[index])
+        snapshot = self.snapshot(index)
         if self._source.fixed:
             self._source.check_runs_here()
         live = self._source.tensors()
@@ -81,6 +79,12 @@ class Samples(Recorder):
         state = self._source.plain_state()  # With any extra state, so that the model can load it.
         state.update(self._source.as_state_dict(copies))
         return state
+
+    def snapshot(self, index: int) -> Snapshot:
+        """All that a draw stores, named "model.…", "likelihood.…" and "prior.…". Not copies."""
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no draw {index}: these Samples hold {len(self)}.")
+        return self._archive.read(self._archive.ledger.draws()[index])
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         return (self[index] for index in range(len(self)))

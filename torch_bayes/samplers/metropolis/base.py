@@ -5,12 +5,11 @@ import math
 import random
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count, as_real
-from ...kernels import Rule, Update, choose_kernel, stream_key
+from ...kernels import keyed_normals, stream_key
 from ...randomness import keyed_seed
 from ...ranks import Ranks
 from .. import groups
@@ -260,10 +259,6 @@ class MetropolisSampler(Sampler):
 
 def _noise(members: list[Member], target: Target, number: int) -> Tensor:
     """N(0, T·I), from the same keyed streams as every other sampler's noise."""
-    noise, rule = torch.zeros_like(target.precisions), Rule(0.0, math.sqrt(target.temperature))
     keys = (stream_key(m.group["seed"], m.group["chain"], m.place) for m in members)
-    parts = zip(noise.split_with_sizes(target.sizes), keys, strict=True)
-    # Each part is its own gradient: zero, and without a kick.
-    updates = [Update(part, part, None, 0.0, rule, key) for part, key in parts]
-    choose_kernel(target.device, None)(updates, number)
-    return noise
+    scale = math.sqrt(target.temperature)
+    return keyed_normals(keys, target.sizes, number, target.precisions, scale)

@@ -1,0 +1,26 @@
+"""Whether to trust a run: temperatures, convergence, predictive checks, and a verdict."""
+
+from .convergence import Convergence, convergence
+from .heating import sampling_threshold, suggest_lr
+from .monitor import Monitor
+from .plots import plot_bands, plot_reliability, plot_temperatures, plot_traces
+from .scores import Calibration, auroc, calibration, score
+from .verdict import Verdict, diagnose
+
+__all__ = [
+    "Calibration",
+    "Convergence",
+    "Monitor",
+    "Verdict",
+    "auroc",
+    "calibration",
+    "convergence",
+    "diagnose",
+    "plot_bands",
+    "plot_reliability",
+    "plot_temperatures",
+    "plot_traces",
+    "sampling_threshold",
+    "score",
+    "suggest_lr",
+]

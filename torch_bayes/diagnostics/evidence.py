@@ -1,0 +1,121 @@
+"""The figures behind a verdict, from a monitor's readings or from stored draws."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..randomness import seeded
+from ..samplers import PSGLD, SGHMC, SGLD, SGNHT, Sampler, groups
+from ..samples import Samples
+from ..samples.snapshots import PRIOR, Snapshot
+from .convergence import check_enough, evened, standard_error, worst
+from .evaluating import Evaluator
+from .heating import extremes
+from .readings import Reader, Reading
+
+_MOST_DRAWS = 250  # Of each chain. Each takes a pass over the data.
+_SETTLING = 0.2  # The share of readings in which the centre is still too poor to use.
+
+
+class Temperature(NamedTuple):
+    """A mean over readings, with its standard error, beside the sampler's ``target``."""
+
+    estimate: float
+    error: float
+    target: float
+
+    @property
+    def expected(self) -> tuple[float, float]:
+        """Where the estimate of a right chain falls 99 times in 100, with this much evidence."""
+        margin = 2.58 * self.error * min(1, self.target / max(self.estimate, 1e-300))
+        return self.target - margin, self.target + margin
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """What was measured. Temperatures are by kind, and then by group."""
+
+    readings: Mapping[int, list[Reading]]
+    #: Of the predictions and the loss.
+    rhat: float
+    ess: float
+    temperatures: Mapping[str, Mapping[str, Temperature]]
+    #: The gradient's noise over the injected noise in the worst direction, if it could be had.
+    threshold: float | None
+
+
+def read_draws(
+    samples: Samples, evaluator: Evaluator, sampler: Sampler
+) -> tuple[dict[int, Reader], Snapshot]:
+    """Each chain's reader, and the last draw."""
+    readers, draw, first = {}, Snapshot(), 0
+    for chain, own in itertools.groupby(samples.chains):
+        check_enough(count := len(list(own)), "draws")
+        readers[chain] = reader = Reader(evaluator, sampler)
+        known, steps = {f"{PRIOR}{label}.precision" for label in reader.members()}, samples.steps
+        for index in range(first, first + count, math.ceil(count / _MOST_DRAWS)):
+            draw = samples.snapshot(index)
+            if unknown := sorted({name for name in draw if name.startswith(PRIOR)} - known):
+                raise ValueError(
+                    f"The draws have a sampled {unknown[0].removeprefix(PRIOR)!r}, but the sampler "
+                    "has no such group. Build it on prior.param_groups(), and leave out prior=."
+                )
+            with seeded("diagnose", index, device=evaluator.device):
+                reader.read(steps[index] or index - first, evaluator.everything(), draw)
+        first += count
+    check_enough(len(samples), "draws")
+    return readers, draw
+
+
+def measured(readers: Mapping[int, Reader], last: Snapshot, batch_size: int | None) -> Figures:
+    """``last`` stands in for the model's own tensors where the gradient's noise is estimated."""
+    readings = {chain: list(reader.readings) for chain, reader in readers.items()}
+    check_enough(min(map(len, readings.values()), default=0), "readings")
+    tracked = [
+        torch.stack([torch.cat([r.predictions, torch.tensor([r.loss])]) for r in own])
+        for own in readings.values()
+    ]
+    reader, temperatures = next(iter(readers.values())), {}
+    for kind in ("kinetic", "configurational"):
+        found = {}
+        for label, (group, _) in reader.members().items():
+            settled = (own[int(_SETTLING * len(own)) :] for own in readings.values())
+            values = [
+                [getattr(r, kind)[label] for r in own if label in getattr(r, kind)]
+                for own in settled
+            ]
+            if min(map(len, values)) >= 4:
+                series = evened([torch.tensor(own, dtype=torch.float64) for own in values])
+                found[label] = Temperature(
+                    series.mean().item(), standard_error(series), groups.temperature(group)
+                )
+        temperatures[kind] = found
+    threshold = None if batch_size is None else _threshold(reader, last, batch_size)
+    return Figures(readings, *worst(evened(tracked)), temperatures, threshold)
+
+
+def _threshold(reader: Reader, last: Snapshot, batch_size: int) -> float | None:
+    """Welling and Teh's, with each group's lr, momentum, temperature and preconditioner."""
+    sampler, count = reader.sampler, groups.num_data(reader.sampler.param_groups[0])
+    # SGNHT and SGFS make up for the noise themselves.
+    if isinstance(sampler, SGNHT) or not isinstance(sampler, SGLD | SGHMC | PSGLD):
+        return None
+    if batch_size >= count:
+        return 0.0
+    weights: Snapshot = {}
+    scales: dict[str, Tensor | float] = {}
+    for group, own in reader.members().values():
+        damping = (1 - group.get("momentum", 0.0)) * groups.temperature(group)
+        scale = math.sqrt(groups.learning_rate(group) * count / (2 * batch_size * damping))
+        for name, param in own.items():
+            weights[name], scales[name] = last.get(name, param).detach().to(param), scale
+            if isinstance(sampler, PSGLD):
+                if param not in sampler.state:
+                    return None
+                scales[name] = scale * sampler.preconditioner(param).sqrt().to(param)
+    return reader.evaluator.run(last, lambda: extremes(reader.evaluator, weights, scales).noise)

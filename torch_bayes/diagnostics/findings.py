@@ -1,0 +1,182 @@
+"""The rules that turn figures into plain words.
+
+A fault needs strong evidence of a large effect, so that a right chain is left in peace. Calling a
+run good needs the opposite: every figure pinned close to its right value.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..samplers import SGNHT, Sampler, groups
+from .evidence import Figures, Temperature
+from .readings import Reading
+
+_SURE, _TOLERATED = 3.5, 1.2  # A fault is this many standard errors past this ratio.
+_LIKELY, _PINNED = 2.0, 1.35  # A good run is this many inside this one.
+_MOST_THRESHOLD, _GOOD_THRESHOLD, _AIM = 1.0, 0.35, 0.1
+_BAD_RHAT, _GOOD_RHAT, _LEAST_ESS = 1.15, 1.05, 100
+_DRIFT = 3.0  # In sd of the later readings. A straight line has 4.
+_TIED_SHARE, _LEAST_TIES = 0.1, 4
+
+
+class Finding(NamedTuple):
+    """``kind`` is for programs, and ``text`` says what to change."""
+
+    kind: str
+    text: str
+
+
+def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | None) -> list[Finding]:
+    """``count`` is the number of examples in the data."""
+    found = [*_wrong_count(sampler, count), *_clipping(figures, sampler)]
+    drifting = list(_drifting(figures))
+    found += _too_hot(figures, sampler, batch_size, bool(drifting), is_clipped=bool(found))
+    if drifting:  # Then nothing else has settled either.
+        return found + drifting[:1]
+    if len(figures.readings) > 1 and figures.rhat > _BAD_RHAT:
+        text = (
+            f"The chains disagree: R-hat of their predictions is {figures.rhat:.2f}. Run them for "
+            "longer. If it stays, they are in different modes, and none is right alone."
+        )
+        found.append(Finding("disagreement", text))
+    return found + list(_too_cold(figures))[:1]
+
+
+def doubts(figures: Figures) -> Iterator[Finding]:
+    if figures.ess < _LEAST_ESS or figures.rhat > _GOOD_RHAT:
+        yield Finding(
+            "mixing",
+            f"The run is worth about {figures.ess:.0f} independent draws, with an R-hat of "
+            f"{figures.rhat:.2f}. It takes {_LEAST_ESS} and {_GOOD_RHAT}: run for longer.",
+        )
+    labels = {label for own in figures.temperatures.values() for label in own}
+    pinned = {label for _, label, each in _temperatures(figures) if _is_pinned(each)}
+    if not labels:
+        yield Finding("temperature", "No temperature can be measured under bounds without momenta.")
+    elif labels - pinned:
+        yield Finding(
+            "temperature",
+            f"The temperature{_of(min(labels - pinned), figures)} is not pinned within a third of "
+            "its target. Run for longer, or give the readings more rows.",
+        )
+    if figures.threshold is not None and figures.threshold > _GOOD_THRESHOLD:
+        yield Finding(
+            "threshold",
+            f"Minibatch noise may heat some directions by {figures.threshold:.0%}. Lower lr, or "
+            "raise the batch size.",
+        )
+    if len(figures.readings) == 1:
+        yield Finding("one chain", "One chain cannot show a mode that it has missed: run two more.")
+
+
+def _temperatures(figures: Figures) -> Iterator[tuple[str, str, Temperature]]:
+    for kind, own in figures.temperatures.items():
+        yield from ((kind, label, temperature) for label, temperature in own.items())
+
+
+def _is_pinned(each: Temperature) -> bool:
+    margin = _LIKELY * each.error
+    return each.target / _PINNED < each.estimate - margin < each.target * _PINNED - 2 * margin
+
+
+def _of(label: str, figures: Figures) -> str:
+    return f" of {label!r}" if len({own for _, own, _ in _temperatures(figures)}) > 1 else ""
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,g}"
+
+
+def _wrong_count(sampler: Sampler, count: int) -> Iterator[Finding]:
+    given = groups.num_data(sampler.param_groups[0])
+    if given != 1 and abs(given - count) > 0.05 * count:
+        yield Finding(
+            "num_data",
+            f"The sampler has num_data={given:,}, but these data hold {count:,} examples. Correct "
+            "it, or pass all the training data here.",
+        )
+
+
+def _clipping(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
+    """Clipped gradients pile up at one norm, or at one value that a fresh gradient goes past."""
+    rows = [r.gradient for own in figures.readings.values() for r in own if r.gradient is not None]
+    if not rows:
+        return
+    is_coarse = any(p.itemsize < 4 for group in sampler.param_groups for p in group["params"])
+    norms, largest, fresh = torch.tensor(rows, dtype=torch.float64).T
+    candidates = [("norm", norms, 5e-3 if is_coarse else 1e-4)]
+    if fresh.max() > 1.01 * largest.max():
+        candidates.append(("value", largest, 0.0))
+    for what, values, tolerance in candidates:
+        ties = int((values >= (1 - tolerance) * (cap := values.max().item())).sum())
+        if cap > 0 and ties >= max(_LEAST_TIES, _TIED_SHARE * len(values)):
+            yield Finding(
+                "clipping",
+                f"Gradients are being clipped, to a {what} of {cap:.3g} in "
+                f"{ties / len(values):.0%} of the readings, which widens the posterior. Turn "
+                "clipping off.",
+            )
+            return
+
+
+def _drifting(figures: Figures) -> Iterator[Finding]:
+    for field, name in (("loss", "loss"), ("weight_norm", "weights' norm")):
+        for chain, own in figures.readings.items():
+            if (change := _drift(own, field)) is not None:
+                yield Finding(
+                    "burn-in",
+                    f"Chain {chain} is still in burn-in: its {name} went from {change[0]:.4g} to "
+                    f"{change[1]:.4g}. Raise burn_in to {own[-1].step:,} or more.",
+                )
+
+
+def _drift(readings: list[Reading], field: str) -> tuple[float, float] | None:
+    values = torch.tensor([getattr(reading, field) for reading in readings], dtype=torch.float64)
+    early, late = values[: len(values) // 3].mean().item(), values[len(values) // 2 :]
+    is_drifting = abs(early - late.mean()) > _DRIFT * late.std()
+    return (early, late.mean().item()) if is_drifting else None
+
+
+def _too_hot(
+    figures: Figures, sampler: Sampler, batch_size: int | None, is_drifting: bool, is_clipped: bool
+) -> list[Finding]:
+    hot = [
+        (each.estimate / each.target, label)
+        for _, label, each in _temperatures(figures)
+        if each.estimate - _SURE * each.error > _TOLERATED * each.target and not is_drifting
+    ]
+    threshold = figures.threshold or 0.0
+    if hot:
+        ratio, label = max(hot)
+        text = f"The chain{_of(label, figures)} is about {_rounded(ratio)} times too hot"
+    elif threshold > _MOST_THRESHOLD:
+        ratio = 1 + threshold
+        text = f"Minibatch noise makes some directions about {_rounded(ratio)} times too hot"
+    else:
+        return []
+    if is_clipped:
+        return [Finding("hot", f"{text}. Correct the above first.")]
+    factor = max(ratio - 1, threshold) / _AIM
+    if isinstance(sampler, SGNHT):
+        text += ", which is past what its thermostats absorb"
+    lr = max(map(groups.learning_rate, sampler.param_groups)) / factor
+    fix = f"lower lr to {_rounded(lr)}"
+    if batch_size is None or batch_size < groups.num_data(sampler.param_groups[0]):
+        fix += ", or raise the batch size"
+    return [Finding("hot", f"{text}: {fix}.")]
+
+
+def _too_cold(figures: Figures) -> Iterator[Finding]:
+    for kind, label, each in _temperatures(figures):
+        # Directions that a chain has not yet crossed add nothing to the configurational one.
+        can_tell = kind == "kinetic" or figures.ess >= _LEAST_ESS
+        if can_tell and each.estimate + _SURE * each.error < each.target / _TOLERATED**2:
+            yield Finding(
+                "cold",
+                f"The {kind} temperature{_of(label, figures)} is {_rounded(each.estimate)}, not "
+                f"{each.target:g}. Check that the loss is the likelihood's mean and not a sum, and "
+                "that the prior counts once. If so, the weights are still spreading: run for "
+                "longer.",
+            )

@@ -1,0 +1,116 @@
+"""Each example's own gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import Batch, Forward, as_batch, call_model, device_of
+from ..checks import check_fits
+from ..likelihoods import Likelihood, checked_likelihood
+from ..samples.snapshots import Snapshot, Subject
+from ..targets import IGNORED
+
+
+def per_example_closure(
+    model: nn.Module, likelihood: Likelihood, batch: Any, *, forward: Forward | None = None
+) -> Callable[[], Tensor]:
+    """A closure for ``tb.SGFS`` that returns each example's −log p(yᵢ | xᵢ, θ).
+
+    It takes their gradients in one pass of ``torch.func.vmap``, and leaves them in each parameter's
+    ``grad_sample`` for the step to use up. They take the batch size times the weights' memory.
+
+    Args:
+        model, likelihood: The network, and what its outputs mean.
+        batch: One minibatch, with targets.
+        forward: ``forward(model, x)``, in place of the default call.
+
+    Example:
+        >>> model, batch = nn.Linear(2, 1), (torch.randn(5, 2), torch.randn(5))
+        >>> tb.per_example_closure(model, tb.Gaussian(1.0), batch)().shape
+        torch.Size([5])
+        >>> model.weight.grad_sample.shape
+        torch.Size([5, 1, 2])
+    """
+    subject, whole = Subject(model, checked_likelihood(likelihood)), as_batch(batch)
+    if not isinstance(whole.targets, Tensor):
+        raise ValueError('The batch needs targets: give (x, y), or a mapping with "labels".')
+    if any(m.training and getattr(m, "track_running_stats", False) for m in model.modules()):
+        raise ValueError("BatchNorm in train mode ties the examples together: call model.eval().")
+    whole, slots = whole.to(device_of(model)), subject.slots()
+    params = {name: p for name, p in model.named_parameters(prefix="model") if p.requires_grad}
+
+    def loss_of(rows: Batch) -> Tensor:
+        assert rows.targets is not None
+        return likelihood.loss(call_model(model, rows.inputs, forward), rows.targets)
+
+    def one_loss(weights: Snapshot, place: Tensor) -> Tensor:
+        placed = {slot: weights[name] for slot, name in slots.items() if name in weights}
+        call = (lambda: loss_of(whole.rows(place.unsqueeze(0))),)
+        return torch.func.functional_call(subject, placed, call, tie_weights=False)
+
+    def closure() -> Tensor:
+        _check_room(whole.size(), list(params.values()))
+        with torch.no_grad():  # Under vmap the likelihood cannot look at its targets.
+            loss_of(whole)
+        places = torch.arange(whole.size(), device=device_of(model))
+        each = torch.func.vmap(
+            torch.func.grad_and_value(one_loss), (None, 0), randomness="different"
+        )
+        grads, losses = each({name: param.detach() for name, param in params.items()}, places)
+        shares = _shares(whole.targets).to(losses)
+        for name, param in params.items():
+            setattr(param, "grad_sample", grads[name] * shares.view(-1, *[1] * param.ndim))  # noqa: B010
+        return losses * shares
+
+    return closure
+
+
+def _shares(targets: Any) -> Tensor:
+    """A row with more labels that count has more of the mean loss."""
+    counts = (targets != IGNORED).reshape(len(targets), -1).sum(1).double()
+    return torch.ones_like(counts) if targets.is_floating_point() else counts / counts.mean()
+
+
+def of(
+    closure: Callable[[], Tensor], params: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The closure's losses, and each parameter's gradients as (example, element), if it has any."""
+    for param in params:
+        vars(param).pop("grad_sample", None)
+    with torch.enable_grad():
+        losses = closure()
+    given = [vars(param).pop("grad_sample", None) for param in params]
+    if not isinstance(losses, Tensor) or not losses.ndim or losses.numel() != len(losses):
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
+        raise TypeError(
+            f'The closure must return one loss for each example, as reduction="none" does, but '
+            f"returned {found}."
+        )
+    if (rows := len(losses)) < 2:
+        raise ValueError("SGFS needs batches of two examples or more, to see how gradients vary.")
+    if all(each is None for each in given):
+        given = _by_autograd(losses, params)
+    flat = [None if each is None else each.to_dense().reshape(rows, -1) for each in given]
+    return losses.detach(), flat
+
+
+def _by_autograd(losses: Tensor, params: Sequence[Tensor]) -> list[Tensor | None]:
+    if not losses.requires_grad:
+        raise ValueError("The closure's losses have no gradient: do not detach them.")
+    _check_room(len(losses), params)
+    with torch.enable_grad():
+        rows = [
+            torch.autograd.grad(loss, params, retain_graph=True, allow_unused=True)
+            for loss in losses.flatten()
+        ]
+    columns = zip(*rows, strict=True)
+    return [None if own[0] is None else torch.stack([g.to_dense() for g in own]) for own in columns]
+
+
+def _check_room(rows: int, params: Sequence[Tensor]) -> None:
+    size = 4 * rows * sum(param.numel() * max(4, param.itemsize) for param in params)
+    check_fits(
+        size, f"The gradients of {rows:,} examples", "Use smaller batches.", params[0].device
+    )
