@@ -1,7 +1,7 @@
 """Times a whole training step (forward, backward, update) beside SGD and the peers.
 
 Contenders take turns in short rounds, in a shuffled order, so that a change in the machine's speed
-meets them all alike. A ratio is the median over rounds of a contender's time to its SGD's.
+meets them all alike. A ratio is the median over rounds of a contender's time to its baseline's.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def network_and_batch(width: int) -> tuple[nn.Module, torch.Tensor, torch.Tensor
 
 def optimizer_step(width: int, kind: Any, **settings: Any) -> Step:
     model, x, y = network_and_batch(width)
-    optimizer = kind(model.parameters(), lr=LR, **settings)
+    optimizer = kind(model.parameters(), **{"lr": LR} | settings)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -70,6 +70,7 @@ def contenders(width: int, momentum: float) -> dict[str, Step]:
         "torch.optim.SGD, fused=True": optimizer_step(width, torch.optim.SGD, **sgd, fused=True),
         f"tb.{ours.__name__}": optimizer_step(width, ours, **settings),
         f"tb.{ours.__name__}, fused=False": optimizer_step(width, ours, **settings, fused=False),
+        **({"tb.SGNHT": optimizer_step(width, tb.SGNHT, **settings)} if momentum else {}),
         "torch-sgld": optimizer_step(
             width, torch_sgld.SGLD, weight_decay=DECAY, momentum=friction, temperature=COLD
         ),
@@ -78,6 +79,17 @@ def contenders(width: int, momentum: float) -> dict[str, Step]:
             if momentum
             else posteriors_step(width, posteriors.sgmcmc.sgld)
         ),
+    }
+
+
+def preconditioned(width: int) -> dict[str, Step]:
+    slow: dict[str, Any] = {"lr": 1e-4, "eps": 1e-3}
+    return {
+        "torch.optim.RMSprop": optimizer_step(
+            width, torch.optim.RMSprop, weight_decay=DECAY, **slow
+        ),
+        "tb.PSGLD, adapting": optimizer_step(width, tb.PSGLD, warmup=10**9, **OURS, **slow),
+        "tb.PSGLD, frozen": optimizer_step(width, tb.PSGLD, warmup=1, **OURS, **slow),
     }
 
 
@@ -105,10 +117,11 @@ def main() -> None:
     print(f"{flags.threads} threads")
 
     for width, repeats in zip(WIDTHS, (20, 2), strict=True):
-        for momentum in (0, 0.9):
-            title = f"784-{width}-{width}-10, momentum {momentum}"
+        kinds = {"plain": contenders(width, 0), "momentum": contenders(width, 0.9)}
+        for kind, steps in (kinds | {"RMS": preconditioned(width)}).items():
+            title = f"784-{width}-{width}-10, {kind}"
             print(f"\n{title:<32}{'ms':>8}{'ratio':>8}  quartiles")
-            times = measure(contenders(width, momentum), flags.rounds, repeats)
+            times = measure(steps, flags.rounds, repeats)
             baseline = next(iter(times.values()))
             for name, seconds in times.items():
                 ratios = [own / base for own, base in zip(seconds, baseline, strict=True)]

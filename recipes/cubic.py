@@ -4,6 +4,7 @@ Korattikara, Rathod, Murphy and Welling (2015), "Bayesian dark knowledge".
 """
 
 import argparse
+import math
 from typing import Any
 
 import torch
@@ -110,11 +111,11 @@ def fit(train: tuple[Tensor, Tensor], steps: int) -> tuple[dict[str, Any], float
 
 def score(prediction: tb.Prediction, y: Tensor) -> dict[str, float]:
     """In the units of y = x³."""
-    lower, upper = prediction.interval(0.95)
+    found = tb.score(prediction, y)
     return {
-        "rmse": Y_UNIT * (prediction.mean - y).square().mean().sqrt().item(),
-        "log_likelihood": (prediction.log_prob(y).mean() - torch.tensor(Y_UNIT).log()).item(),
-        "coverage": ((lower <= y) & (y <= upper)).double().mean().item(),
+        "rmse": Y_UNIT * found["rmse"],
+        "log_likelihood": found["log_likelihood"] - math.log(Y_UNIT),
+        "coverage": found["coverage"],
     }
 
 

@@ -120,8 +120,8 @@ def finite_log_evidence(model: Network, data: Data, noise: float, n: int) -> tup
 
 
 def score(prediction: tb.Prediction, y: Tensor) -> dict[str, float]:
-    log_likelihood = prediction.log_prob(y).mean().item()
-    return {"test_rmse": _rms(prediction.mean - y), "test_log_likelihood": log_likelihood}
+    found = tb.score(prediction, y)
+    return {f"test_{name}": found[name] for name in ("rmse", "log_likelihood")}
 
 
 def _rms(values: Tensor) -> float:

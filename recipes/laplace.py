@@ -153,14 +153,11 @@ def strengthen_prior(laplace: tb.Laplace, held_out: Digits, link: str) -> int:
 
 def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, float | None]:
     """On the digits; and how well each kind of uncertainty tells the clothes from them."""
-    from sklearn.metrics import roc_auc_score
 
     def auroc(name: str) -> float | None:
         if len(predictions) == 1 or not hasattr(predictions[0], name):
             return None
-        digits, clothes = (getattr(prediction, name).cpu() for prediction in predictions)
-        is_clothing = torch.arange(len(digits) + len(clothes)) >= len(digits)
-        return float(roc_auc_score(is_clothing, torch.cat([digits, clothes])))
+        return tb.auroc(*(getattr(prediction, name) for prediction in predictions))
 
     return {
         **score(predictions[0], labels),

@@ -23,10 +23,11 @@ _LEAST_IN_A_BIN = 5
 
 
 def score(prediction: tb.Prediction, labels: Tensor) -> dict[str, float]:
+    found = tb.score(prediction, labels)
     return {
-        "error_percent": 100 * int((prediction.probs.argmax(-1) != labels).sum()) / len(labels),
-        "log_likelihood": prediction.log_prob(labels).mean().item(),
-        "calibration_error_percent": 100 * tb.calibration(prediction, labels).error,
+        "error_percent": round(100 * found["error"], 10),  # 1.44, and not 1.4400000000000002.
+        "log_likelihood": found["log_likelihood"],
+        "calibration_error_percent": 100 * found["calibration_error"],
     }
 
 

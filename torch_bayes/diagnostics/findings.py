@@ -162,7 +162,7 @@ def _too_hot(
     if isinstance(sampler, SGNHT):
         text += ", which is past what its thermostats absorb"
     lr = max(map(groups.learning_rate, sampler.param_groups)) / factor
-    fix = f"lower lr to {_rounded(lr)}"
+    fix = f"lower lr to {_rounded(lr)} and run for longer"
     if batch_size is None or batch_size < groups.num_data(sampler.param_groups[0]):
         fix += ", or raise the batch size"
     return [Finding("hot", f"{text}: {fix}.")]

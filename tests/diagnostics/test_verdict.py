@@ -1,0 +1,134 @@
+"""The verdict both ways: it names each planted fault, and leaves right chains in peace."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import torch_bayes as tb
+
+N, SIZE = 1000, 20
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
+
+
+def judged(seed, sampler_class=tb.SGHMC, lr=0.05, *, rows=N, chains=2, readings=100, **changes):
+    """Chains on a linear model, which start in its posterior unless ``offset`` moves them."""
+    torch.manual_seed(seed)
+    x = torch.randn(N, SIZE)
+    y = x @ torch.randn(SIZE) + torch.randn(N)
+    covariance = (x.T @ x + torch.eye(SIZE)).inverse()
+    posterior = torch.distributions.MultivariateNormal(covariance @ x.T @ y, covariance)
+    model = nn.Linear(SIZE, 1, bias=False)
+    monitor, weight = tb.Monitor(model, tb.Gaussian(1.0), (x, y), rows=N), model.weight
+    offset, every = changes.pop("offset", 0), changes.pop("every", 15)
+    spoil = changes.pop("spoil", lambda weight: None)
+    for chain in range(chains):
+        weight.detach().copy_(posterior.sample() + offset)
+        settings = {"num_data": N, "prior_precision": 1.0, "seed": seed, "chain": chain} | changes
+        sampler = sampler_class([weight], lr, **settings)
+        with monitor.watch(sampler, every=every, chain=chain):
+            for _ in range(every * readings):
+                own = slice(None) if rows == N else torch.randint(N, (rows,))
+                weight.grad = (weight.detach() @ x[own].T - y[own]) @ x[own] / rows
+                spoil(weight)
+                sampler.step()
+    return tb.diagnose(monitor, batch_size=rows)
+
+
+def kinds(verdict):
+    return [finding.kind for finding in verdict.findings]
+
+
+RIGHT = {
+    "SGHMC": {},
+    "SGLD": {"sampler_class": tb.SGLD, "lr": 0.1},
+    "cold on purpose": {"temperature": 0.1},
+    "minibatches": {"lr": 0.003, "rows": 200, "every": 50},
+    "SGNHT": {"sampler_class": tb.SGNHT, "lr": 0.02, "rows": 100, "every": 30},
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_right_run_is_called_good(case, seed):
+    verdict = judged(seed, chains=3, readings=120, **RIGHT[case])
+    assert verdict.status == "good", verdict
+
+
+FAULTS = {
+    "hot": {"lr": 0.04, "rows": 10},
+    "hot, SGLD": {"sampler_class": tb.SGLD, "lr": 0.05, "rows": 10},
+    "burn-in": {"sampler_class": tb.SGLD, "lr": 0.002, "offset": 1.0},
+    "clipping": {"spoil": lambda weight: nn.utils.clip_grad_norm_(weight, 0.1)},
+    "clipping, by value": {"spoil": lambda weight: nn.utils.clip_grad_value_(weight, 0.04)},
+    "cold": {"spoil": lambda weight: weight.grad.mul_(4), "every": 30},
+    "num_data": {"num_data": 100},
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_named_first(fault, seed):
+    verdict = judged(seed, **FAULTS[fault])
+    assert (verdict.status, kinds(verdict)[0]) == ("bad", fault.partition(",")[0]), verdict
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_heat_is_measured_and_the_advice_cures_it(seed):
+    text = judged(seed, lr=0.05, rows=100, readings=50).findings[0].text
+    times, lr = re.search(r"about ([\d.]+) times too hot: lower lr to ([\d.e-]+) ", text).groups()
+    assert float(times) == pytest.approx(1 + 0.05 * N / (2 * 100 * 0.1), rel=0.25)
+    assert judged(seed, lr=float(lr), rows=100, every=100, readings=60).status != "bad"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("doubt", "changes"),
+    [
+        ("one chain", {"chains": 1}),
+        ("mixing", {"readings": 20}),
+        ("mixing", {"sampler_class": tb.SGLD, "lr": 0.01, "every": 10, "chains": 1}),
+    ],
+)
+def test_too_little_evidence_is_neither_good_nor_bad(doubt, changes, seed):
+    verdict = judged(seed, **changes)
+    assert verdict.status == "unsure", verdict
+    assert doubt in kinds(verdict)
+
+
+class Folded(nn.Linear):
+    """The data at x = 0 fit w and −w alike, and predictions elsewhere tell them apart a little."""
+
+    def forward(self, x):
+        return self.weight.square() + x * self.weight
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_chains_in_different_modes_disagree(seed):
+    torch.manual_seed(seed)
+    model, data = Folded(1, 1, bias=False), (0.1 * torch.randn(200, 1), 4 + torch.randn(200))
+    starts = [{"weight": torch.tensor([[value]])} for value in (2.0, -2.0)]
+
+    def sgld(params):
+        return tb.SGLD(params, 0.01, num_data=200, prior_precision=1.0)
+
+    options = {"steps": 600, "burn_in": 100, "every": 10, "chains": 2, "compile": False}
+    samples = tb.sample(model, tb.Gaussian(1.0), data, sampler=sgld, init=starts, **options)
+    assert kinds(tb.diagnose(samples, data, sampler=sgld)) == ["disagreement"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+def test_hmc_on_a_network_with_gibbs_steps_is_good_though_its_weights_disagree(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))
+    data = (x := torch.randn(30, 1)), (2 * x).sin() + 0.3 * torch.randn(30, 1)
+
+    def hmc(params):
+        return tb.HMC(params, 0.05, num_data=30, prior_precision=1.0, num_leapfrog=40, warmup=200)
+
+    options = {"sampler": hmc, "steps": 700, "every": 2, "chains": 4, "init": "prior"}
+    samples = tb.sample(model, tb.Gaussian(0.3), data, gibbs=True, **options)
+    verdict = tb.diagnose(samples, data, sampler=hmc)
+    assert verdict.status == "good", verdict
