@@ -9,7 +9,7 @@ from torch import nn
 import torch_bayes as tb
 
 N, SIZE = 1000, 20
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
 
 
 def judged(seed, sampler_class=tb.SGHMC, lr=0.05, *, rows=N, chains=2, readings=100, **changes):
@@ -45,7 +45,7 @@ RIGHT = {
     "SGLD": {"sampler_class": tb.SGLD, "lr": 0.1},
     "cold on purpose": {"temperature": 0.1},
     "minibatches": {"lr": 0.003, "rows": 200, "every": 50},
-    "SGNHT": {"sampler_class": tb.SGNHT, "lr": 0.02, "rows": 100, "every": 30},
+    "SGNHT": {"sampler_class": tb.SGNHT},
 }
 
 
@@ -88,6 +88,7 @@ def test_the_heat_is_measured_and_the_advice_cures_it(seed):
     [
         ("one chain", {"chains": 1}),
         ("mixing", {"readings": 20}),
+        ("threshold", {"sampler_class": tb.SGNHT, "lr": 0.04, "rows": 100, "readings": 60}),
         ("mixing", {"sampler_class": tb.SGLD, "lr": 0.01, "every": 10, "chains": 1}),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..randomness import seeded
-from ..samplers import PSGLD, SGHMC, SGLD, SGNHT, Sampler, groups
+from ..samplers import PSGLD, SGHMC, SGLD, Sampler, groups
 from ..samples import Samples
 from ..samples.snapshots import PRIOR, Snapshot
 from .convergence import check_enough, evened, standard_error, worst
@@ -44,6 +44,8 @@ class Figures:
     #: Of the predictions and the loss.
     rhat: float
     ess: float
+    #: The least that one chain has, judged without the others.
+    ess_alone: float
     temperatures: Mapping[str, Mapping[str, Temperature]]
     #: The gradient's noise over the injected noise in the worst direction, if it could be had.
     threshold: float | None
@@ -95,15 +97,15 @@ def measured(readers: Mapping[int, Reader], last: Snapshot, batch_size: int | No
                     series.mean().item(), standard_error(series), groups.temperature(group)
                 )
         temperatures[kind] = found
+    alone = min(worst(own.unsqueeze(0)).ess for own in tracked)
     threshold = None if batch_size is None else _threshold(reader, last, batch_size)
-    return Figures(readings, *worst(evened(tracked)), temperatures, threshold)
+    return Figures(readings, *worst(evened(tracked)), alone, temperatures, threshold)
 
 
 def _threshold(reader: Reader, last: Snapshot, batch_size: int) -> float | None:
     """Welling and Teh's, with each group's lr, momentum, temperature and preconditioner."""
     sampler, count = reader.sampler, groups.num_data(reader.sampler.param_groups[0])
-    # SGNHT and SGFS make up for the noise themselves.
-    if isinstance(sampler, SGNHT) or not isinstance(sampler, SGLD | SGHMC | PSGLD):
+    if not isinstance(sampler, SGLD | SGHMC | PSGLD):  # The others have no such noise, or use it.
         return None
     if batch_size >= count:
         return 0.0

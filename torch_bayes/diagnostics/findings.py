@@ -4,6 +4,7 @@ A fault needs strong evidence of a large effect, so that a right chain is left i
 run good needs the opposite: every figure pinned close to its right value.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,10 @@ from .readings import Reading
 _SURE, _TOLERATED = 3.5, 1.2  # A fault is this many standard errors past this ratio.
 _LIKELY, _PINNED = 2.0, 1.35  # A good run is this many inside this one.
 _MOST_THRESHOLD, _GOOD_THRESHOLD, _AIM = 1.0, 0.35, 0.1
-_BAD_RHAT, _GOOD_RHAT, _LEAST_ESS = 1.15, 1.05, 100
+_GOOD_RHAT, _LEAST_ESS = 1.05, 100
+_BAD_RHAT, _DISJOINT_RHAT = 1.15, 1.7  # Two chains that never overlap have 1.8.
+_CHANCE = 25  # Right chains that are each worth n draws keep R-hat² − 1 below this over n.
+_ESS_TO_SPREAD = 20  # A chain.
 _DRIFT = 3.0  # In sd of the later readings. A straight line has 4.
 _TIED_SHARE, _LEAST_TIES = 0.1, 4
 
@@ -35,7 +39,8 @@ def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | Non
     found += _too_hot(figures, sampler, batch_size, bool(drifting), is_clipped=bool(found))
     if drifting:  # Then nothing else has settled either.
         return found + drifting[:1]
-    if len(figures.readings) > 1 and figures.rhat > _BAD_RHAT:
+    by_chance = math.sqrt(1 + _CHANCE / max(1, figures.ess_alone))
+    if len(figures.readings) > 1 and figures.rhat > min(max(_BAD_RHAT, by_chance), _DISJOINT_RHAT):
         text = (
             f"The chains disagree: R-hat of their predictions is {figures.rhat:.2f}. Run them for "
             "longer. If it stays, they are in different modes, and none is right alone."
@@ -44,7 +49,7 @@ def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | Non
     return found + list(_too_cold(figures))[:1]
 
 
-def doubts(figures: Figures) -> Iterator[Finding]:
+def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
     if figures.ess < _LEAST_ESS or figures.rhat > _GOOD_RHAT:
         yield Finding(
             "mixing",
@@ -62,10 +67,11 @@ def doubts(figures: Figures) -> Iterator[Finding]:
             "its target. Run for longer, or give the readings more rows.",
         )
     if figures.threshold is not None and figures.threshold > _GOOD_THRESHOLD:
+        unless = ", where it is correlated between weights" if isinstance(sampler, SGNHT) else ""
         yield Finding(
             "threshold",
-            f"Minibatch noise may heat some directions by {figures.threshold:.0%}. Lower lr, or "
-            "raise the batch size.",
+            f"Minibatch noise may heat some directions by up to {figures.threshold:.0%}{unless}. "
+            "Lower lr, or raise the batch size.",
         )
     if len(figures.readings) == 1:
         yield Finding("one chain", "One chain cannot show a mode that it has missed: run two more.")
@@ -147,7 +153,8 @@ def _too_hot(
         for _, label, each in _temperatures(figures)
         if each.estimate - _SURE * each.error > _TOLERATED * each.target and not is_drifting
     ]
-    threshold = figures.threshold or 0.0
+    # Thermostats absorb an unknown share of the noise, so for them it proves no fault.
+    threshold = 0.0 if isinstance(sampler, SGNHT) else figures.threshold or 0.0
     if hot:
         ratio, label = max(hot)
         text = f"The chain{_of(label, figures)} is about {_rounded(ratio)} times too hot"
@@ -171,7 +178,7 @@ def _too_hot(
 def _too_cold(figures: Figures) -> Iterator[Finding]:
     for kind, label, each in _temperatures(figures):
         # Directions that a chain has not yet crossed add nothing to the configurational one.
-        can_tell = kind == "kinetic" or figures.ess >= _LEAST_ESS
+        can_tell = kind == "kinetic" or figures.ess >= _ESS_TO_SPREAD * len(figures.readings)
         if can_tell and each.estimate + _SURE * each.error < each.target / _TOLERATED**2:
             yield Finding(
                 "cold",

@@ -105,7 +105,7 @@ def diagnose(
     figures, reader = measured(readers, last, batch_size), next(iter(readers.values()))
     if found := faults(figures, reader.sampler, reader.evaluator.count(), batch_size):
         return Verdict("bad", tuple(found), figures)
-    found = list(doubts(figures))
+    found = list(doubts(figures, reader.sampler))
     return Verdict("unsure" if found else "good", tuple(found), figures)
 
 
