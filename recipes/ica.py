@@ -46,8 +46,8 @@ class OwnDensity(tb.Likelihood):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_out_and_seed(parser, "ica")
-    text = "through the data, for each method (default: 10000)"
-    parser.add_argument("--passes", type=number(int, _DRAWS), default=10_000, help=text)
+    text = "through the data, for each method (default: 5000)"
+    parser.add_argument("--passes", type=number(int, _DRAWS), default=5000, help=text)
 
 
 def run(flags: dict[str, Any]) -> None:
@@ -94,15 +94,15 @@ def sample(method: str, x: Tensor, passes: int) -> tuple[Tensor, Tensor]:
 
 
 def judge(draws: Tensor, passes: Tensor, x: Tensor, mixing: Tensor) -> dict[str, Any]:
-    """The instability index of row i is Σⱼ var(Wᵢⱼ)·var(xⱼ), over the last four fifths."""
+    """The instability index of row i is Σⱼ var(Wᵢⱼ)·var(xⱼ), over the second half."""
     from scipy.optimize import linear_sum_assignment
 
-    settled = draws[len(draws) // 5 :]
+    settled = draws[len(draws) // 2 :]
     # Rows come in any order, so each source gets the one that is most like it.
     _, rows = linear_sum_assignment((settled @ mixing).abs().mean(0).T, maximize=True)
     distances = amari_distance((draws @ mixing)[:, rows[:HEAVY], :HEAVY])
     return {
-        "amari_distance": distances[len(draws) // 5 :].mean().item(),
+        "amari_distance": distances[len(draws) // 2 :].mean().item(),
         "instability": (settled.var(0) @ x.var(0))[rows].tolist(),
         "history": {"passes": passes.tolist(), "amari_distance": distances.tolist()},
     }
@@ -116,13 +116,13 @@ def amari_distance(products: Tensor) -> Tensor:
 
 
 def _unmixing(results: dict[str, Any]) -> Any:
-    figure, places = new_figure(10, 4), torch.arange(HEAVY + GAUSSIAN)
+    figure, places = new_figure(11, 4), torch.arange(HEAVY + GAUSSIAN)
     left, right = figure.subplots(1, 2)
     for shift, (name, (title, colour)) in zip((-0.2, 0.2), _METHODS.items(), strict=True):
         left.loglog(*results[name]["history"].values(), color=colour, linewidth=0.8, label=title)
         right.bar(places + shift, results[name]["instability"], 0.4, color=colour, label=title)
     left.set(title="Amari distance of the heavy-tailed sources", xlabel="passes through the data")
-    right.set(title="Instability index", yscale="log")
+    right.set(title="Instability index", ylabel="Σⱼ var(Wᵢⱼ)·var(xⱼ)")
     right.set_xticks(places, ["heavy"] * HEAVY + ["Gaussian"] * GAUSSIAN)
     left.legend()
     return figure

@@ -21,7 +21,7 @@ from .logistic_data import Data
 from .output import OutputFolder, user_path
 from .plots import BLUE, GREY, new_figure, png
 
-BATCH, FINAL_RATIO = 10, 0.05
+BATCH, DECAY_OFFSET = 10, 150
 PLOT = "convergence.png"
 _LOOKS_A_PASS = 20
 
@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     text = "a folder with a9a, or a LIBSVM file; NAME.t is its test set (default: a bundled set)"
     parser.add_argument("--data", metavar="PATH", type=user_path, help=text)
     parser.add_argument("--passes", type=number(int, 1), default=10, help="(default: 10)")
-    text = f"at the start; it falls to {FINAL_RATIO} of that (default: 0.2)"
+    text = f"at the start; it falls as (1 + step/{DECAY_OFFSET})^−0.55 (default: 0.2)"
     parser.add_argument("--lr", type=number(float, 0, above=True), default=0.2, help=text)
 
 
@@ -46,7 +46,7 @@ def run(flags: dict[str, Any]) -> None:
     except tb.DivergenceError as error:
         raise UsageError(f"{error} Scale the features to about 1, or lower --lr.") from error
 
-    last = {"lr": FINAL_RATIO * flags["lr"], "batch_size": BATCH}
+    last: dict[str, Any] = {"lr": history[-1]["lr"], "batch_size": BATCH}
     results: dict[str, Any] = {
         "one_pass": next(look for look in history if look["passes"] >= 1),
         "sgld": history[-1],
@@ -81,7 +81,7 @@ def sample(
     steps_a_pass, history = -(-len(x) // BATCH), []
     sampler = tb.SGLD(model.parameters(), lr, num_data=len(x), weight_decay=0)
     steps, every = passes * steps_a_pass, max(1, steps_a_pass // _LOOKS_A_PASS)
-    decay = tb.PolynomialDecay.between(sampler, final_ratio=FINAL_RATIO, steps=steps)
+    decay = tb.PolynomialDecay(sampler, DECAY_OFFSET)
     batches = itertools.chain(*(torch.randperm(len(x)).split(BATCH) for _ in range(passes)))
     average = tb.RunningAverage(model, test[0], likelihood)
     with average.collect(sampler, every=every):
@@ -93,7 +93,8 @@ def sample(
             if step % every == 0 or step % steps_a_pass == 0:
                 with torch.no_grad():
                     joint = -(likelihood.loss(model(x), y) + prior.penalty(len(x))).item()
-                look = {"passes": step / steps_a_pass, "log_joint": joint}
+                lr = sampler.param_groups[0]["lr"]
+                look = {"passes": step / steps_a_pass, "lr": lr, "log_joint": joint}
                 history.append(look | scores(average.predict(), test))
     return history
 
@@ -118,7 +119,7 @@ def scores(prediction: tb.Prediction, test: Data) -> dict[str, float]:
 def _convergence(history: list[dict[str, float]], mode: dict[str, float]) -> Any:
     figure, passes = new_figure(9.5, 4), [look["passes"] for look in history]
     panels = figure.subplots(1, 2)
-    titles = {"log_joint": "Log joint density for each example", "accuracy": "Test accuracy"}
+    titles = {"log_joint": "Log joint density, per example", "accuracy": "Test accuracy"}
     for axes, (name, title) in zip(panels, titles.items(), strict=True):
         axes.plot(passes, [look[name] for look in history], color=BLUE, label="SGLD's average")
         axes.set(title=title, xlabel="passes through the data")

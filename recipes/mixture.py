@@ -164,7 +164,8 @@ def _posteriors(exact: Tensor, found: Tensor) -> Any:
     figure, levels = new_figure(8.5, 4.2), exact.max() * torch.tensor([0.1, 0.4, 0.7])
     panels = figure.subplots(1, 2, sharey=True)
     for axes, title, mass in zip(panels, ("Exact", "SGLD"), (exact, found), strict=True):
-        axes.pcolormesh(*EDGES, mass.T, cmap="Blues", vmin=0, vmax=exact.max())
+        edges = (each.numpy() for each in EDGES)
+        axes.pcolormesh(*edges, mass.T.numpy(), cmap="Blues", vmin=0, vmax=exact.max())
         axes.contour(
             *_grid().T.unflatten(1, exact.shape), exact, levels, colors="k", linewidths=0.5
         )

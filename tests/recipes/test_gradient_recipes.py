@@ -29,7 +29,7 @@ def test_mixture_finds_both_modes_and_small_steps_are_rarely_rejected(tmp_path):
 
 
 def test_ica_unmixes_the_heavy_sources_and_finds_the_gaussian_ones_unstable(tmp_path):
-    results = run_recipe("ica", tmp_path, "--passes", 500, plots=1)
+    results = run_recipe("ica", tmp_path, "--passes", 1000, plots=1)
     assert results["sgld"]["amari_distance"] < 0.1  # A random matrix has about 0.4.
     heavy, gaussian = results["sgld"]["instability"][:4], results["sgld"]["instability"][4:]
     assert min(gaussian) > max(heavy)
