@@ -1,5 +1,6 @@
 """Which draws a store holds, what each weighs, and which to drop when it is full."""
 
+import bisect
 import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Ledger:
 
     def __init__(self, draws: Iterable[Draw] = ()) -> None:
         self.chains: dict[int, list[Draw]] = {}
+        self._collected: dict[int, list[Draw]] = {}  # Those that came from a sampler.
         self._resumed_at: dict[int, float] = {}
         for draw in sorted(draws):
             self.append(draw)
@@ -74,13 +76,16 @@ class Ledger:
         return Draw(chain, number, self._resumed_at.get(chain, start), weight, step, run, origin)
 
     def append(self, draw: Draw) -> None:
-        self.chains.setdefault(draw.chain, []).append(draw)
+        for chains in self._lists_of(draw):
+            chains.setdefault(draw.chain, []).append(draw)
         self._resumed_at.pop(draw.chain, None)
 
     def remove(self, draw: Draw) -> None:
-        self.chains[draw.chain].remove(draw)
-        if not self.chains[draw.chain]:
-            del self.chains[draw.chain]
+        for chains in self._lists_of(draw):
+            draws = chains[draw.chain]
+            del draws[bisect.bisect_left(draws, draw.number, key=lambda each: each.number)]
+            if not draws:
+                del chains[draw.chain]
 
     def most_redundant(self) -> Draw:
         """The draw, in the longest chain, whose removal leaves the smallest gap."""
@@ -106,7 +111,7 @@ class Ledger:
         return later
 
     def last_collected(self, chain: int) -> Draw | None:
-        return next((draw for draw in reversed(self.chains.get(chain, [])) if draw.run), None)
+        return self._collected[chain][-1] if chain in self._collected else None
 
     def check_same_run(self, chain: int, run: str, origin: int) -> None:
         if (last := self.last_collected(chain)) is None:
@@ -132,3 +137,6 @@ class Ledger:
             if last is not None and last.run == draw.run and draw.step <= (last.step or 0):
                 return chain
         return None
+
+    def _lists_of(self, draw: Draw) -> list[dict[int, list[Draw]]]:
+        return [self.chains, self._collected] if draw.run else [self.chains]
