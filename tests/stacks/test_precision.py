@@ -149,6 +149,7 @@ def test_a_wrapped_models_draws_are_the_plain_ones(wrap, tmp_path):
     assert_close(flat(other), flat(plain))
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it, and hides the warning.
 def test_hmc_on_a_compiled_recomputed_and_tied_model_makes_the_plain_transitions():
     def final(second_use):
         torch.manual_seed(0)
