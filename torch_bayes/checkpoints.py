@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import files
+from . import files, shards
 
 _CONTAINERS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, Counter, OrderedDict, dict)
@@ -31,6 +31,11 @@ def save_checkpoint(state: Mapping[str, Any], path: files.PathLike) -> None:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Tensor):
+            if shards.is_sharded(value):
+                raise TypeError(
+                    f"Cannot save {where}, of which this rank holds only a shard. Use "
+                    "torch.distributed.checkpoint."
+                )
             name = f"{len(tensors)}:{where}"
             tensors[name] = value
             return {"tensor": name}

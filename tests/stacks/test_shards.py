@@ -153,15 +153,17 @@ def on_ranks_fsdp_faults(rank, folder):
         error_of(samples.add),
         error_of(sghmc, by_column),
         error_of(lambda: sghmc(old).ranks),
+        error_of(tb.save_checkpoint, model.state_dict(), folder / "shards"),
     )
 
 
 def test_faults_under_fsdp_reach_every_rank(results):
-    for full, diverged, by_column, old in results[on_ranks_fsdp_faults]:
+    for full, diverged, by_column, old, in_one_file in results[on_ranks_fsdp_faults]:
         assert "no room to write" in full
         assert diverged.startswith("DivergenceError")
         assert "only its first axis" in by_column
         assert "fully_shard instead" in old
+        assert "Use torch.distributed.checkpoint" in in_one_file
     assert not list((results.folder / "full").glob("*.safetensors*"))
 
 
