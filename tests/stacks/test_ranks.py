@@ -4,6 +4,7 @@ Each ``on_ranks`` function runs on three gloo ranks, and the test after it judge
 """
 
 import contextlib
+import gc
 import re
 from pathlib import Path
 from unittest import mock
@@ -108,15 +109,31 @@ def on_ranks_mismatches(rank, folder):
     errors["parameters", ""] = error_of(train, model, zero, 1, rank, RANKS)
     model.module[0].bias.data += rank
     errors["weights", ""] = error_of(train, model, sghmc(model), 1, rank, RANKS)
+    model = DistributedDataParallel(network())
+    gc.freeze()  # As training scripts do. It hides the wrapper from gc.get_objects.
+    errors["seed", "frozen"] = error_of(train, model, sghmc(model, seed=rank), 1, rank, RANKS)
     return errors, error_of(sghmc, model, seed=None)
 
 
 def test_every_rank_hears_of_a_mismatch_before_anything_moves(results):
     for errors, missing in results[on_ranks_mismatches]:
-        assert len(errors) == 10
+        assert len(errors) == 11
         for (name, _), error in errors.items():
             assert f"The 3 ranks that share this chain differ in their {name}" in error
         assert "pass seed= yourself" in missing
+
+
+def on_ranks_average_on_one(rank, folder):
+    model = DistributedDataParallel(nn.Sequential(network(), nn.BatchNorm1d(2).double()))
+    average, sampler = tb.RunningAverage(model, X.double(), tb.Categorical()), sghmc(model)
+    train(model, sampler, 2, rank, RANKS)
+    with torch.profiler.profile(acc_events=True) as log:
+        average.add()
+    return [event.name for event in log.events() if event.name.startswith("c10d::")]
+
+
+def test_a_running_average_waits_for_no_other_rank(results):
+    assert results[on_ranks_average_on_one] == [[]] * RANKS
 
 
 def on_ranks_averaging_by_hand(rank, folder):
@@ -222,6 +239,47 @@ def test_independent_chains_merge_into_one_samples(results):
         assert "not independent. Give each rank's sampler chain=rank" in refusal
 
 
+def on_ranks_resumed_chains(rank, folder):
+    """Each rank has two chains: one that an earlier process finished, and one that it runs now."""
+    stacks = []
+    for directory in (None, folder / f"rank {rank}", folder / "all ranks"):
+        earlier = collected(model := network(), directory=directory, chain=rank)
+        dist.barrier()
+        samples = tb.Samples(model, tb.Categorical(), directory=directory)
+        samples.load_state_dict(earlier.state_dict())
+        if directory is not None:
+            with samples.collect(sghmc(model, chain=rank), chain=rank):
+                pass
+        model.load_state_dict(network().state_dict())
+        sampler = sghmc(model, chain=RANKS + rank)
+        with samples.collect(sampler, burn_in=2, every=2, chain=RANKS + rank):
+            train(model, sampler, 8)
+        stacks.append(samples.gather().stack())
+    return stacks
+
+
+def test_gathering_keeps_the_chains_that_had_finished_before_resuming(results):
+    expected = tb.Samples.merge([collected(network(), chain=c) for c in range(2 * RANKS)]).stack()
+    assert_same_bits(results[on_ranks_resumed_chains], [[expected] * 3] * RANKS)
+
+
+def manuals_script():
+    page = (Path(__file__).parents[2] / "docs" / "stacks.md").read_text("utf-8")
+    return "\n".join(re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+
+
+def on_ranks_manual(rank, folder):
+    (folder := folder / "manual").mkdir(exist_ok=True)
+    joining = {"init_process_group": mock.DEFAULT, "destroy_process_group": mock.DEFAULT}
+    with contextlib.chdir(folder), mock.patch.multiple(dist, **joining):
+        exec(manuals_script(), namespace := {})
+    return namespace["samples"].chains
+
+
+def test_the_manuals_examples_run(results):
+    assert results[on_ranks_manual] == [[0, 0, 1, 1, 2, 2]] * RANKS
+
+
 def on_gpus_one_chain(rank, folder):
     mesh = init_device_mesh("cuda", (2,))
     models = DistributedDataParallel(network().cuda()), sharded(network().cuda(), mesh)
@@ -252,9 +310,7 @@ sampler.step()
 
 @pytest.mark.slow
 def test_the_manuals_script_runs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "stacks.md").read_text("utf-8")
-    blocks = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    (script := tmp_path / "script.py").write_text("\n".join(blocks), "utf-8")
+    (script := tmp_path / "script.py").write_text(manuals_script(), "utf-8")
     done = torchrun(script, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert len(tb.Samples.load(tmp_path / "ddp", nn.Linear(4, 3))) == 2

@@ -22,7 +22,7 @@ class Archive:
     def __init__(self, store: Store | None = None, draws: list[Draw] | None = None) -> None:
         self.store: Store = MemoryStore() if store is None else store
         self.ledger = Ledger(draws or ())
-        #: The chains that were added to here, as opposed to found in a directory.
+        #: The chains that were run or added to here, as opposed to just found in a directory.
         self.written: set[int] = set()
         self._followed: set[int] = set()
         self._claimed: set[int] = set()

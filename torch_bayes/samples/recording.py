@@ -5,6 +5,7 @@ import functools
 import json
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
@@ -44,6 +45,7 @@ class Recorder:
         self.max_samples, self.keep, self.forward = max_samples, keep, forward
         self._archive = Archive()
         self._collecting: set[int] = set()
+        self._assigned: set[int] = set()
         if directory is not None:
             self._reopen(stores.DirectoryStore(directory))
 
@@ -55,13 +57,19 @@ class Recorder:
     def likelihood(self) -> Likelihood | None:
         return self._source.likelihood
 
+    @property
+    def directory(self) -> Path | None:
+        """Where the draws are, or None if they are in memory."""
+        store = self._archive.store
+        return store.directory if isinstance(store, stores.DirectoryStore) else None
+
     def __len__(self) -> int:
         return len(self._archive.ledger)
 
     def add(self, *, weight: float = 1.0, chain: int = 0) -> None:
         """Store the model's parameters and buffers as they are now."""
         weight, chain = as_real("weight", weight, positive=True), as_count("chain", chain)
-        if has_peers() and chain not in self._archive.written:
+        if has_peers() and chain not in self._assigned:
             self._assign(chain, ranks_holding(self.model.parameters()))
         ledger = self._archive.ledger
         self._take(ledger.next_draw(chain, weight), {}, self._left_out(None))
@@ -114,6 +122,7 @@ class Recorder:
             held.callback(self._collecting.remove, chain)
             if not has_peers():  # Otherwise the first step tells: a trainer may yet wrap the model.
                 claim()
+            self._archive.written.add(chain)  # Even one that resumes with no draw left to take.
             with watching(thinning, rewind, take):
                 yield self
 
@@ -150,7 +159,7 @@ class Recorder:
         """Replace the draws in memory by those of ``state_dict``. A directory is left as it is."""
         if not {"description", "draws", "snapshots"} <= state.keys():
             raise ValueError("This is not the state_dict() of a Samples.")
-        if not isinstance(self._archive.store, stores.MemoryStore):
+        if self.directory is not None:
             if state["draws"] and not len(self):
                 raise ValueError(
                     "This checkpoint's draws were kept in memory: leave directory= out."
@@ -162,6 +171,7 @@ class Recorder:
         if state["draws"]:
             self._adopt(state["description"], state["snapshots"][-1], "The checkpoint")
         self._archive.store, self._archive.ledger = archive.store, archive.ledger
+        self._archive.written |= archive.written
 
     def _state_of(self, draws: list[Draw]) -> dict[str, Any]:
         return {
@@ -172,6 +182,7 @@ class Recorder:
 
     def _assign(self, chain: int, ranks: Ranks) -> None:
         self._archive.assign(chain, ranks, self._source.sharding.are_several)
+        self._assigned.add(chain)
 
     def _left_out(self, moved: set[Any] | None) -> Digests:
         """What the first draw may leave out, if it is still the same by then."""

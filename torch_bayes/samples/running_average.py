@@ -11,6 +11,7 @@ from ..checks import DivergenceError, all_finite, as_real, divergence_message
 from ..likelihoods import Likelihood, checked_likelihood
 from ..predicting import join, predict
 from ..prediction import Prediction, summary
+from ..wrappers import unwrapped
 from .averaging import Average, finite_average
 from .collecting import Chain, Thinning, identity, watching
 
@@ -118,7 +119,8 @@ class RunningAverage:
         self._average, self._last_steps = average, dict(state["last_steps"])
 
     def _predict_now(self) -> Prediction:
-        return predict(self.model, self._batches, self.likelihood, forward=self.forward)
+        # DDP's forward pass would send the buffers, and wait for ranks that keep no average.
+        return predict(unwrapped(self.model), self._batches, self.likelihood, forward=self.forward)
 
     def _add(self, weight: float, step: int | None) -> None:
         prediction = self._predict_now()
