@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -43,17 +44,51 @@ class Classifier(pl.LightningModule):
         return self.make(self.parameters())
 
 
+class Validated(Classifier):
+    def validation_step(self, batch):
+        return self.training_step(batch)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(X, Y), 20)
+
+
+class ResumableLoader:
+    """Like torch's own, it draws from the global generator whenever it starts."""
+
+    place = 0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        torch.rand(())
+        return self.batches()
+
+    def batches(self):
+        for place in range(self.place, 4):
+            self.place = (place + 1) % 4
+            yield X[place::4], Y[place::4]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
 def fit(
     module, batch_size=20, *, shuffle=False, directory=None, resume=None, strict=True, **options
 ):
     samples = tb.Samples(module.network, tb.Categorical(), directory=directory)
     callback = CollectSamples(samples, burn_in=2, every=2, strict=strict)
+    callback = options.pop("callback", callback)
+    loader = options.pop("loader", lambda: DataLoader(TensorDataset(X, Y), batch_size, shuffle))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults = {"max_epochs": 8, "accelerator": "cpu", "enable_checkpointing": False}
     trainer = pl.Trainer(
         callbacks=[callback, *options.pop("also", ())], **quiet | defaults | options
     )
-    trainer.fit(module, DataLoader(TensorDataset(X, Y), batch_size, shuffle), ckpt_path=resume)
+    trainer.fit(module, loader(), ckpt_path=resume)
     return samples
 
 
@@ -82,23 +117,68 @@ def test_a_grad_scaler_changes_only_the_rounding(device):
     assert_close(scaled.stack(), by_hand().stack(), rtol=0, atol=torch.finfo(torch.float16).eps)
 
 
-def broken_and_unbroken(folder, on_disk, **options):
+def broken_and_unbroken(folder, on_disk, kind=Classifier, step=8, when=(), **options):
     def run(name, seed, **own):
         torch.manual_seed(seed)
         directory = folder / name if on_disk else None
-        return fit(Classifier(dropout=0.3), 5, shuffle=True, directory=directory, **options | own)
+        return fit(kind(dropout=0.3), 5, shuffle=True, directory=directory, **options | own)
 
     unbroken = run("unbroken", 0, max_epochs=4)
-    saving = pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    saving = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **dict(when))
     run("broken", 0, max_epochs=3, also=[saving], enable_checkpointing=True)
-    resumed = run("broken", 9, max_epochs=4, resume=folder / "epoch=1.ckpt")
+    resumed = run("broken", 9, max_epochs=4, resume=folder / f"step={step}.ckpt")
     return [[each.stack(), each.weights, flat(each.model)] for each in (resumed, unbroken)]
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_checkpoint_resumes_exactly_with_dropout_and_shuffling(tmp_path, on_disk):
     assert_same_bits(*broken_and_unbroken(tmp_path, on_disk))
-    assert torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)["global_step"] == 8
+    assert torch.load(tmp_path / "step=8.ckpt", weights_only=True)["global_step"] == 8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="the epoch's end"),
+        pytest.param({"check_val_every_n_epoch": 2}, id="the end of validation"),
+        pytest.param({"when": {"every_n_train_steps": 4}}, id="the last batch"),
+        pytest.param(
+            {"when": {"every_n_train_steps": 3}, "step": 6, "loader": ResumableLoader},
+            id="mid-epoch",
+        ),
+        pytest.param(
+            {"val_check_interval": 2, "step": 6, "loader": ResumableLoader},
+            id="validation in mid-epoch",
+        ),
+    ],
+)
+def test_a_validated_run_resumes_exactly_from_wherever_it_was_saved(tmp_path, options):
+    assert_same_bits(*broken_and_unbroken(tmp_path, False, Validated, **options))
+
+
+def test_resuming_one_chain_keeps_those_that_were_run_after_it(tmp_path):
+    def run(chain, **options):
+        module.make = lambda params: tb.SGHMC(params, 0.02, chain=chain, **SETTINGS)
+        fit(module, callback=CollectSamples(samples, every=2, chain=chain), **options)
+
+    samples = tb.Samples((module := Classifier()).network)
+    saving = pl.callbacks.ModelCheckpoint(tmp_path, "first")
+    run(0, max_epochs=2, also=[saving], enable_checkpointing=True)
+    run(1, max_epochs=4)
+    run(0, max_epochs=4, resume=tmp_path / "first.ckpt")
+    assert (samples.chains, samples.steps) == ([0, 0, 1, 1], [2, 4, 2, 4])
+
+
+def test_draws_that_a_spawned_process_would_take_with_it_are_refused(tmp_path):
+    def from_another_process(**options):
+        with mock.patch("os.getpid", return_value=0):
+            return CollectSamples(tb.Samples(module.network, **options))
+
+    module = Classifier()
+    with pytest.raises(ValueError, match="Give Samples a directory="):
+        fit(module, callback=from_another_process())
+    fit(module, callback=from_another_process(directory=tmp_path))
+    assert len(tb.Samples.load(tmp_path, module.network)) == 8
 
 
 @pytest.mark.parametrize(

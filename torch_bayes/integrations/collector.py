@@ -1,8 +1,10 @@
 """What the callbacks share: they hold ``collect`` open, and report what spoils a chain."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ..checks import as_count
 from ..samplers import Sampler
@@ -27,7 +29,7 @@ class Collector:
         self.samples, self.strict = samples, strict
         self.burn_in, self.every = as_count("burn_in", burn_in), as_count("every", every, least=1)
         self.chain = as_count("chain", chain)
-        self._open = contextlib.ExitStack()
+        self._open, self._process = contextlib.ExitStack(), os.getpid()
 
     def _start(self, sampler: Sampler) -> None:
         self._stop()
@@ -46,10 +48,29 @@ class Collector:
     def _stop(self) -> None:
         self._open.close()
 
+    def _restore(self, saved: dict[str, Any]) -> None:
+        """Take a checkpoint's draws, but keep the other chains that have been run since."""
+        now = self.samples.state_dict()
+        others = {draw["chain"] for draw in now["draws"]} - {self.chain}
+        rows = [
+            (draw, snapshot)
+            for state in (saved, now)
+            for draw, snapshot in zip(state["draws"], state["snapshots"], strict=True)
+            if (draw["chain"] in others) == (state is now)
+        ]
+        if others and saved["draws"] and saved["description"] != now["description"]:
+            raise ValueError(
+                "The checkpoint's draws are of another model, or other fixed weights, than the "
+                "chains that these Samples hold. Give this run Samples of its own."
+            )
+        draws, snapshots = [row[0] for row in rows], [row[1] for row in rows]
+        state = now if others else saved
+        self.samples.load_state_dict(state | {"draws": draws, "snapshots": snapshots})
+
     def _report(self, problems: Sequence[str]) -> None:
         if not problems:
             return
-        message = "\n- ".join(["These settings keep the chain from its posterior:", *problems])
+        message = "\n- ".join(["These settings would spoil the chain or its draws:", *problems])
         if self.strict:
             raise ValueError(f"{message}\nTo go on all the same, give the callback strict=False.")
         warnings.warn(message, stacklevel=2)

@@ -1,5 +1,6 @@
 """Collects draws while Lightning trains."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,8 @@ class CollectSamples(Collector, Callback):
     """Collects from the sampler that ``configure_optimizers`` returns.
 
     A checkpoint gains the draws that are in memory, and each rank's random state, which Lightning
-    leaves out. So one from the end of an epoch resumes exactly, with dropout and shuffling too.
+    leaves out. So one from the end of an epoch resumes exactly, with dropout and shuffling too. One
+    from inside an epoch does if the loader has a ``state_dict``.
 
     Args:
         samples: Built on the ``LightningModule``, or on the network inside it.
@@ -47,6 +49,10 @@ class CollectSamples(Collector, Callback):
 
     _saved: dict[str, Any] | None = None
     _device = torch.device("cpu")
+    #: This rank's saved random states, from resuming until the first batch.
+    _random_states: Any = None
+    #: Whether validation has run since the last batch.
+    _has_validated = False
 
     @property
     def state_key(self) -> str:
@@ -54,15 +60,15 @@ class CollectSamples(Collector, Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._device, saved, self._saved = pl_module.device, self._saved, None
+        self._random_states, self._has_validated = None, False
         if saved is None:
             return
-        self.samples.load_state_dict(saved["samples"])
-        # Now: after the sampler has drawn any seed, and before the loader draws its order.
+        self._restore(saved["samples"])
         if len(states := saved["random_states"]) == trainer.world_size:
-            on_host, on_device = states[trainer.global_rank]
-            torch.set_rng_state(on_host.cpu())
-            if on_device is not None and self._device.type != "cpu":
-                torch.get_device_module(self._device).set_rng_state(on_device.cpu(), self._device)
+            self._random_states = states[trainer.global_rank]
+        self._has_validated = saved["has_validated"]
+        # Now: after the sampler has drawn any seed, and before the loader draws its order.
+        self._reseed()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(trainer.strategy, DeepSpeedStrategy):
@@ -70,8 +76,29 @@ class CollectSamples(Collector, Callback):
         sampler = the_sampler(trainer.optimizers, "Return it from configure_optimizers.")
         if isinstance(sampler, MetropolisSampler) and pl_module.automatic_optimization:
             _check_closure_serves(trainer, sampler)
-        self._report(list(_problems(trainer)))
+        problems = list(_problems(trainer))
+        if self._process != os.getpid() and self.samples.directory is None:
+            problems.append(
+                "This strategy trains in other processes, whose draws would end with them. Give "
+                "Samples a directory=, and open it afterwards with Samples.load."
+            )
+        self._report(problems)
         self._start(sampler)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx > 0:  # In mid-epoch, the unbroken run did not start its loader again.
+            self._reseed()
+        self._random_states, self._has_validated = None, False
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._random_states is None:
+            self._has_validated = True
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_validated:  # Lightning has gone through the end of the saved epoch again.
+            self._reseed()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
@@ -87,13 +114,22 @@ class CollectSamples(Collector, Callback):
             on_device = torch.get_device_module(self._device).get_rng_state(self._device)
         everyone = Ranks((None,) if has_peers() else ())
         states = everyone.gather((torch.get_rng_state(), on_device))
-        return {"samples": self.samples.state_dict(), "random_states": states}
+        draws = self.samples.state_dict()
+        return {"samples": draws, "random_states": states, "has_validated": self._has_validated}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict  # Until a fit: testing an early checkpoint must lose no draw.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._saved = None
+
+    def _reseed(self) -> None:
+        if self._random_states is None:
+            return
+        on_host, on_device = self._random_states
+        torch.set_rng_state(on_host.cpu())
+        if on_device is not None and self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(on_device.cpu(), self._device)
 
 
 def _problems(trainer: Trainer) -> Iterator[str]:
