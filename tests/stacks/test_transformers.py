@@ -20,6 +20,12 @@ TOKENS, LABELS = torch.randint(20, (8, 5), generator=_generator), torch.arange(8
 SETTINGS = {"lr": 0.01, "num_data": 8, "prior_precision": 2.0, "temperature": 0.01, "seed": 5}
 
 
+@pytest.fixture(autouse=True)
+def _no_full_collections(monkeypatch):
+    """Each train() begins with one, which would take most of these tests' time."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
 def classifier(dropout=0.0):
     torch.manual_seed(0)
     rates = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), dropout)
@@ -32,7 +38,7 @@ def deaf_classifier():
     """It takes the count of examples and ignores it, whatever this release's own model does."""
 
     class Deaf(transformers.DistilBertForSequenceClassification):
-        def forward(self, input_ids, labels, **ignored):
+        def forward(self, input_ids, labels=None, **ignored):
             return super().forward(input_ids, labels=labels)
 
     (model := classifier()).__class__ = Deaf
@@ -101,6 +107,30 @@ def test_a_loss_that_the_trainer_would_sum_is_caught_and_the_fix_works(tmp_path)
     with pytest.raises(ValueError, match=r"trainer\.model_accepts_loss_kwargs = False"):
         trainer.train()
     trainer.model_accepts_loss_kwargs = False
+    trainer.train()
+    assert_close(samples.stack(), by_hand(classifier()).stack())
+
+
+def test_a_loss_of_the_users_own_is_checked_too(tmp_path):
+    def mean(output, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(output.logits, labels)
+
+    def share(output, labels, num_items_in_batch):
+        return mean(output, labels, None) * len(labels) / num_items_in_batch
+
+    class Custom(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return mean(model(inputs["input_ids"]), inputs["labels"], None)
+
+    trainer, _ = trainer_for(deaf_classifier(), tmp_path, **IN_PARTS)
+    trainer.__class__ = Custom
+    with pytest.raises(ValueError, match="model_accepts_loss_kwargs = False"):
+        trainer.train()
+    trainer, samples = trainer_for(deaf_classifier(), tmp_path, **IN_PARTS)
+    trainer.compute_loss_func = mean
+    with pytest.raises(ValueError, match="In compute_loss_func"):
+        trainer.train()
+    trainer.compute_loss_func = share
     trainer.train()
     assert_close(samples.stack(), by_hand(classifier()).stack())
 

@@ -1,25 +1,25 @@
 """Collects draws while the Hugging Face ``Trainer`` trains, and guards against its defaults."""
 
 import contextlib
+import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..checkpoints import load_checkpoint, save_checkpoint
 from ..samplers import Sampler, groups
 from .collector import NO_DEEPSPEED, Collector, the_sampler
 
 try:
-    from transformers import TrainerCallback, TrainerState, TrainingArguments
+    from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 except ImportError as error:
     raise ImportError('This callback needs transformers: pip install ".[transformers]"') from error
 
 _PASS_IT = "Build it yourself, and pass Trainer(optimizers=(sampler, None))."
-_COUNT = "num_items_in_batch"
 # The Trainer tells no callback of an error, so the next run closes what an interrupted one left.
 _RUNS: "weakref.WeakKeyDictionary[CollectSamples, TrainerState]" = weakref.WeakKeyDictionary()
 
@@ -50,7 +50,7 @@ class CollectSamples(Collector, TrainerCallback):
         strict: Whether settings that change the posterior, such as clipping, raise or only warn.
 
     Example:
-        >>> callback = CollectSamples(tb.Samples(nn.Linear(2, 2)), burn_in=100, every=10)
+        >>> callback = CollectSamples(tb.Samples(torch.nn.Linear(2, 2)), burn_in=100, every=10)
         >>> isinstance(callback, TrainerCallback)  # For Trainer(callbacks=[callback]).
         True
     """
@@ -72,12 +72,14 @@ class CollectSamples(Collector, TrainerCallback):
             )
         self._report(list(_problems(args, sampler, parts["lr_scheduler"], state.max_steps)))
         if state.global_step and (path := self._saved_draws(args, state)).exists():
-            self.samples.load_state_dict(load_checkpoint(path))
+            self._restore(load_checkpoint(path))
         self._start(sampler)
         _RUNS[self] = state
         sums_over_ranks = args.world_size > 1 and args.average_tokens_across_devices
-        if args.gradient_accumulation_steps > 1 or sums_over_ranks:
-            self._open.enter_context(self._checking_the_mean(parts["model"]))
+        trainer = _calling_trainer()
+        divides = getattr(trainer, "loss_is_scaled_for_ga", None) is False
+        if trainer and (sums_over_ranks or (args.gradient_accumulation_steps > 1 and not divides)):
+            self._open.enter_context(self._checking_the_mean(trainer))
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if args.should_save and (kept := self.samples.state_dict())["draws"]:
@@ -90,36 +92,44 @@ class CollectSamples(Collector, TrainerCallback):
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         return folder / f"samples-chain{self.chain}.safetensors"
 
-    def _checking_the_mean(self, model: nn.Module) -> contextlib.ExitStack:
-        """Watch the first forward pass, for whether its loss depends on the count of examples.
+    def _checking_the_mean(self, trainer: Any) -> contextlib.ExitStack:
+        """Watch the first batch, for whether its loss depends on the count of examples.
 
-        The Trainer passes that count to any model that takes ``**kwargs``, and then trusts it to
-        divide by it. Many classifiers do not, and their losses are summed in place of averaged.
+        For any model that takes ``**kwargs``, the Trainer trusts the loss to be divided by that
+        count. Many classifiers and most custom losses are not, and are summed in place of averaged.
         """
+        training_step, undo = trainer.training_step, contextlib.ExitStack()
 
-        def track(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            if isinstance(kwargs.get(_COUNT), Tensor):
-                kwargs[_COUNT] = kwargs[_COUNT].float().requires_grad_()
-
-        def look(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-            if not torch.is_grad_enabled():
-                return
-            hooks.close()
-            loss = output.get("loss") if isinstance(output, Mapping) else output[0]
-            count = kwargs.get(_COUNT)
-            if not isinstance(count, Tensor) or "labels" not in kwargs or loss is None:
-                return
-            if torch.autograd.grad(loss, count, retain_graph=True, allow_unused=True)[0] is None:
+        def watched(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+            undo.close()
+            if not isinstance(num_items_in_batch, Tensor):
+                return training_step(model, inputs, num_items_in_batch)
+            count = num_items_in_batch.float().clone().requires_grad_()
+            loss = training_step(model, inputs, count)
+            if count.grad is None:
+                fix = "Set trainer.model_accepts_loss_kwargs = False."
+                if trainer.compute_loss_func is not None:
+                    fix = "In compute_loss_func, sum over the examples and divide by it."
                 self._report([
-                    f"{type(model).__name__} ignores {_COUNT}, so the Trainer adds up the "
-                    "losses of accumulated batches and of ranks, and the posterior is too narrow. "
-                    "Set trainer.model_accepts_loss_kwargs = False."
+                    "The loss ignores num_items_in_batch, so the Trainer adds up those of "
+                    f"accumulated batches and of ranks, and the posterior is too narrow. {fix}"
                 ])  # fmt: skip
+            return loss
 
-        hooks = contextlib.ExitStack()
-        hooks.enter_context(model.register_forward_pre_hook(track, with_kwargs=True))
-        hooks.enter_context(model.register_forward_hook(look, with_kwargs=True))
-        return hooks
+        if "training_step" in vars(trainer):
+            undo.callback(setattr, trainer, "training_step", training_step)
+        else:
+            undo.callback(delattr, trainer, "training_step")
+        trainer.training_step = watched
+        return undo
+
+
+def _calling_trainer() -> Trainer | None:
+    """Callbacks are not told which it is."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
 
 
 def _problems(args: Any, sampler: Sampler, scheduler: Any, steps: int) -> Iterator[str]:
