@@ -244,9 +244,11 @@ def report(
         results[name] = own = {"accuracy_percent": 100 - own.pop("error_percent")} | own
         print("{:20}{:8.1f}%{:16.3f}{:18.1f}%".format(title, *own.values()))
         bins = tb.calibration(predictions[name], labels, bins=10)
-        confidence, accuracy, _ = (each[bins.size >= 5] for each in bins)
-        axes.plot(confidence, accuracy, "o-", color=colour, markersize=4, label=title)
-    axes.set(xlabel="confidence", ylabel="accuracy")
+        areas = 8 + 150 * bins.size / bins.size.sum()
+        axes.scatter(bins.confidence, bins.accuracy, areas, colour, alpha=0.6, label=title)
+        confidence, accuracy, _ = (each[bins.size >= 5] for each in bins)  # The rest are too noisy.
+        axes.plot(confidence, accuracy, color=colour)
+    axes.set(xlabel="confidence (a larger dot holds more examples)", ylabel="accuracy")
     axes.set_title("Above the diagonal is too unsure, and below too sure", fontsize=10)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")

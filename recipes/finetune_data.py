@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ from . import mnist_data
 from .errors import UsageError
 
 _LEAST_IN_A_CLASS = 3
+# What pandas, R, databases and spreadsheets write in place of a value. "none" is often a class.
+_MISSING = re.compile(r"nan|n/?a|<na>|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 Row = tuple[int, Any, Any]
@@ -81,13 +84,24 @@ def read_texts(path: Path, text_column: str, label_column: str) -> Examples:
         content = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error}). Save it as CSV in UTF-8.") from error
+    if re.match(r"\s*\[\s*\{", content):
+        raise UsageError(f"{path} is a JSON array. Save it as JSON Lines: one object on each line.")
     read = _json_rows if content.lstrip().startswith("{") else _table_rows
     texts, labels = [], []
     for line, *values in read(path, content, (text_column, label_column)):
+        if any(isinstance(value, list | dict) for value in values):
+            raise UsageError(
+                f"Line {line} of {path} must have one text and one label, not several."
+            )
         text, label = ("" if value is None else str(value).strip() for value in values)
         if not text or not label:
             lacking = label_column if text else text_column
             raise UsageError(f"Line {line} of {path} has no {lacking!r}. Fill it in, or delete it.")
+        if _MISSING.fullmatch(label):
+            raise UsageError(
+                f"Line {line} of {path} has the label {label!r}, which marks a missing value. Fill "
+                "it in, or delete the line. If it is a class, give it another name."
+            )
         texts.append(text)
         labels.append(label)
     return _labelled(texts, labels, path)
