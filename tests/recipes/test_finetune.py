@@ -1,6 +1,7 @@
 """The finetune recipe, on tiny models in local folders, and the files that it reads."""
 
 import json
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -62,11 +63,16 @@ def images(tmp_path):
 
 @pytest.mark.parametrize("task", ["texts", "images"])
 def test_every_method_learns_an_easy_task(task, request, tmp_path):
-    results = run_recipe("finetune", tmp_path / "out", *request.getfixturevalue(task), plots=1)
+    with mock.patch.object(tb, "SGHMC", wraps=tb.SGHMC) as built:
+        results = run_recipe("finetune", tmp_path / "out", *request.getfixturevalue(task), plots=1)
+    settings = [(call.kwargs["temperature"], call.kwargs["num_data"]) for call in built.mock_calls]
+    assert settings == [(0, results["num_train"]), (0.01, results["num_train"])]
     for method in METHODS:
         assert results[method]["accuracy_percent"] == 100
         assert -0.6 < results[method]["log_likelihood"] <= 0
-    assert len(list((tmp_path / "out").glob("draws*/*.safetensors"))) == 3
+    assert len(draws := list((tmp_path / "out").glob("draws*/*.safetensors"))) == 3
+    if task == "images":  # Its statistics come from one pass over the data, in one batch.
+        assert safetensors.torch.load_file(draws[0])["model.bn1.num_batches_tracked"] == 1
 
 
 @pytest.mark.slow

@@ -61,10 +61,12 @@ def killed_run(folder, steps, delay, while_alive):
         if os.WIFSTOPPED(status):
             os.set_blocking(reading, False)
             finished += reports.read(STEPS) or b""
-            if max(finished) < STEPS:
-                while_alive()
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
+            try:
+                if max(finished) < STEPS:
+                    while_alive()
+            finally:  # A child that stayed stopped would turn a failure into a hang.
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
     return max(finished)
 
 
@@ -132,6 +134,23 @@ def test_a_full_disk_loses_no_draw_and_the_run_resumes(tmp_path, step, room):
         list(tb.Samples.load(tmp_path / "draws", network())), list(unbroken)[: step // 2]
     )
     assert_same_bits(run(tmp_path).stack(), unbroken.stack())
+
+
+def test_a_half_written_draw_is_never_read_and_goes_when_its_chain_resumes(tmp_path, monkeypatch):
+    def die(descriptor):
+        os.ftruncate(descriptor, 100)
+        raise KeyboardInterrupt
+
+    def on_step(step):
+        if step == 5:
+            patch.setattr("os.fsync", die)
+            patch.setattr(Path, "unlink", lambda *_, **__: None)  # A kill leaves no time for it.
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        run(tmp_path, on_step)
+    assert len(list((tmp_path / "draws").glob("*draw*"))) == 3
+    assert tb.Samples.load(tmp_path / "draws", network()).steps == [2, 4]
+    assert len(run(tmp_path)) == len(list((tmp_path / "draws").glob("*draw*"))) == STEPS // EVERY
 
 
 def test_a_bounded_run_that_dies_before_dropping_a_draw_resumes(tmp_path, monkeypatch):

@@ -125,11 +125,14 @@ def with_frozen_body(model):
 
 def on_ranks_fsdp_head(rank, folder):
     collected(sharded(with_frozen_body(network())), rank, RANKS, folder / "head")
+    replicas = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("replicate", "shard"))
+    tb.Samples(sharded(with_frozen_body(network()), replicas), directory=folder / "replicas").add()
 
 
 def test_a_sharded_body_has_the_digest_of_the_plain_one(results):
     assert results[on_ranks_fsdp_head] == [None] * RANKS
     stack = tb.Samples.load(results.folder / "head", network()).stack()
+    assert len(tb.Samples.load(results.folder / "replicas", network()).stack()) == 2
     assert list(stack) == ["2.weight", "2.bias"]
     assert_equal_to_rounding(stack, collected(with_frozen_body(network())).stack())
     with pytest.raises(ValueError, match=r"0\.weight is not what it was"):
