@@ -216,7 +216,7 @@ def on_ranks_ddp(rank, folder):
     ddp = {"strategy": "ddp", "devices": 2}
     samples = fit(module := Classifier(), 10, directory=folder / "draws", **ddp)
     exact = fit(Classifier(lambda params: hmc(params).spread_over(local_data=10)), 10, **ddp)
-    resumed = broken_and_unbroken(folder, False, **ddp)
+    resumed = broken_and_unbroken(folder, False, step=4, **ddp)
     return flat(module), samples.stack(), exact.stack(), resumed
 
 
