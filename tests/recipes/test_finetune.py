@@ -1,6 +1,7 @@
 """The finetune recipe, on tiny models in local folders, and the files that it reads."""
 
 import json
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -62,11 +63,16 @@ def images(tmp_path):
 
 @pytest.mark.parametrize("task", ["texts", "images"])
 def test_every_method_learns_an_easy_task(task, request, tmp_path):
-    results = run_recipe("finetune", tmp_path / "out", *request.getfixturevalue(task), plots=1)
+    with mock.patch.object(tb, "SGHMC", wraps=tb.SGHMC) as built:
+        results = run_recipe("finetune", tmp_path / "out", *request.getfixturevalue(task), plots=1)
+    settings = [(call.kwargs["temperature"], call.kwargs["num_data"]) for call in built.mock_calls]
+    assert settings == [(0, results["num_train"]), (0.01, results["num_train"])]
     for method in METHODS:
         assert results[method]["accuracy_percent"] == 100
         assert -0.6 < results[method]["log_likelihood"] <= 0
-    assert len(list((tmp_path / "out").glob("draws*/*.safetensors"))) == 3
+    assert len(draws := list((tmp_path / "out").glob("draws*/*.safetensors"))) == 3
+    if task == "images":  # Its statistics come from one pass over the data, in one batch.
+        assert safetensors.torch.load_file(draws[0])["model.bn1.num_batches_tracked"] == 1
 
 
 @pytest.mark.slow
@@ -140,6 +146,10 @@ def test_each_form_of_table_gives_the_same_examples(header, rows, tmp_path):
         ("text,label\na,\n", "Line 2.*no 'label'"),
         ("text,label\na,Yes\nb,yes\n", "'Yes' and 'yes'"),
         ("text,label\na,1\n", "two classes"),
+        ("text,label\n" + 3 * "a,1\nb,0\nc,#N/A\n", "Line 4.*missing value"),
+        (3 * '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}\n', "Line 2.*missing value"),
+        (3 * '{"text": "a", "label": [1]}\n{"text": "b", "label": [0, 1]}\n', "not several"),
+        ('[\n  {"text": "a", "label": 1}\n]', "JSON array"),
         ("text,label\na,0.31\nb,0.7\n", "labels are classes"),
         ('{"text": "a", "label": 1}\n[1]\n', "Line 2.*not a JSON object"),
         ("text,label\ncafé,1\n".encode("cp1252"), "not UTF-8"),

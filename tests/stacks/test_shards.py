@@ -125,11 +125,14 @@ def with_frozen_body(model):
 
 def on_ranks_fsdp_head(rank, folder):
     collected(sharded(with_frozen_body(network())), rank, RANKS, folder / "head")
+    replicas = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("replicate", "shard"))
+    tb.Samples(sharded(with_frozen_body(network()), replicas), directory=folder / "replicas").add()
 
 
 def test_a_sharded_body_has_the_digest_of_the_plain_one(results):
     assert results[on_ranks_fsdp_head] == [None] * RANKS
     stack = tb.Samples.load(results.folder / "head", network()).stack()
+    assert len(tb.Samples.load(results.folder / "replicas", network()).stack()) == 2
     assert list(stack) == ["2.weight", "2.bias"]
     assert_equal_to_rounding(stack, collected(with_frozen_body(network())).stack())
     with pytest.raises(ValueError, match=r"0\.weight is not what it was"):
@@ -153,15 +156,17 @@ def on_ranks_fsdp_faults(rank, folder):
         error_of(samples.add),
         error_of(sghmc, by_column),
         error_of(lambda: sghmc(old).ranks),
+        error_of(tb.save_checkpoint, model.state_dict(), folder / "shards"),
     )
 
 
 def test_faults_under_fsdp_reach_every_rank(results):
-    for full, diverged, by_column, old in results[on_ranks_fsdp_faults]:
+    for full, diverged, by_column, old, in_one_file in results[on_ranks_fsdp_faults]:
         assert "no room to write" in full
         assert diverged.startswith("DivergenceError")
         assert "only its first axis" in by_column
         assert "fully_shard instead" in old
+        assert "Use torch.distributed.checkpoint" in in_one_file
     assert not list((results.folder / "full").glob("*.safetensors*"))
 
 
