@@ -167,7 +167,11 @@ def _posteriors(exact: Tensor, found: Tensor) -> Any:
         edges = (each.numpy() for each in EDGES)
         axes.pcolormesh(*edges, mass.T.numpy(), cmap="Blues", vmin=0, vmax=exact.max())
         axes.contour(
-            *_grid().T.unflatten(1, exact.shape), exact, levels, colors="k", linewidths=0.5
+            *_grid().T.unflatten(1, exact.shape).numpy(),
+            exact.numpy(),
+            levels,
+            colors="k",
+            linewidths=0.5,
         )
         axes.set(title=title, xlabel="θ₁")
     panels[0].set_ylabel("θ₂")

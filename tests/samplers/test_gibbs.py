@@ -170,7 +170,15 @@ def test_precisions_are_tensors_that_survive_saving_beside_draws_without_them(tm
     assert "0.weight by input.precision" not in loaded.to_arviz().posterior
     reopened = tb.Samples.load(tmp_path / "d", model)
     for each in (loaded, reopened):
-        each._drop(each._ledger.draws()[-1])
+        each._archive.drop(each._archive.ledger.draws()[-1])
         assert each._ledger.draws()[0].statistics == "{}"
         found = each.to_arviz().posterior["0.weight by input.precision"].values[0, 0]
         assert found.tolist() == sampler.param_groups[0]["prior_precision"].tolist()
+
+
+def test_a_new_sampler_has_the_count_that_a_distributed_checkpoint_restores():
+    sampler = tb.SGLD([nn.Parameter(torch.ones(2))], 0.1, num_data=1, prior_precision=1.0)
+    gibbs = tb.Gibbs(sampler)
+    before = set(sampler.param_groups[0])
+    gibbs.step()
+    assert set(sampler.param_groups[0]) == before

@@ -247,7 +247,7 @@ def on_ranks_resumed_chains(rank, folder):
         dist.barrier()
         samples = tb.Samples(model, tb.Categorical(), directory=directory)
         samples.load_state_dict(earlier.state_dict())
-        if directory is not None:
+        if directory == folder / "all ranks":  # There it has to say which chains are its own.
             with samples.collect(sghmc(model, chain=rank), chain=rank):
                 pass
         model.load_state_dict(network().state_dict())

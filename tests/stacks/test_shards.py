@@ -22,6 +22,7 @@ from torch.distributed.tensor import Shard
 import torch_bayes as tb
 from one_chain import (
     RANKS,
+    SETTINGS,
     N,
     X,
     assert_equal_to_rounding,
@@ -74,6 +75,40 @@ def on_ranks_noise(rank, folder):
 def test_the_noise_has_the_same_bits_at_any_number_of_shards(results):
     expected = [after_noise_alone(network(dtype), **own) for dtype, own in NOISE_CASES]
     assert_same_bits(results[on_ranks_noise], [[expected] * count for count in (4, 4, 3)])
+
+
+def adaptive(model):
+    """Samplers that keep more state, each within bounds that some weights reach."""
+    settings = SETTINGS | {"bounds": (-0.6, 0.6)}
+    params = list(model.parameters())
+    return [tb.PSGLD(params, 0.01, warmup=3, **settings), tb.SGNHT(params, 0.05, **settings)]
+
+
+def after_adaptive_steps(model, rank=0, count=1):
+    for sampler in adaptive(model):
+        train(model, sampler, 5, rank, count)
+    return weights(model)
+
+
+def on_ranks_adaptive(rank, folder):
+    models = sharded(network()), nn.parallel.DistributedDataParallel(network())
+    found = [after_adaptive_steps(model, rank, RANKS) for model in models]
+    model, outside = sharded(network()), network()
+    outside[0].weight.detach()[-1] = 9  # Only the last rank holds this row.
+    return found, [
+        error_of(adaptive, sharded(outside)),
+        error_of(tb.Gibbs, sghmc(model)),
+        error_of(lambda: tb.Prior.width_scaled(model).penalty(N)),
+        error_of(sghmc(model).spread_over, local_data=8),
+    ]
+
+
+def test_psgld_and_sgnht_run_one_chain_over_shards_and_replicas(results):
+    expected = after_adaptive_steps(network())
+    for found, errors in results[on_ranks_adaptive]:
+        assert_equal_to_rounding(found, [expected] * 2)
+        causes = "starts outside", "whole parameters", "whole parameters", "equal shares"
+        assert all(cause in error for cause, error in zip(causes, errors, strict=True)), errors
 
 
 def by_row(model):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, constraints
 
-from .. import names
+from .. import names, shards
 from ..batches import Forward
 from ..checks import as_count, as_seed
 from ..copies import samples_on_a_copy
@@ -127,6 +127,8 @@ class Prior:
 
     def penalty(self, num_data: int) -> Tensor:
         """−log p(θ)/N: the whole prior, as a term to add to the mean loss."""
+        if any(map(shards.is_sharded, self.model.parameters())):
+            raise TypeError("A penalty needs whole parameters: on shards, use prior_precision.")
         return -self.log_prob() / as_count("num_data", num_data, least=1)
 
     def param_groups(self, *, relevance: Names = ()) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import shards
 from ..checks import DivergenceError, as_real
 from ..likelihoods import Gaussian, Likelihood
 from ..randomness import keyed_seed
@@ -56,6 +57,8 @@ class Gibbs:
             raise TypeError(f"Gibbs needs a sampler such as tb.HMC, not {type(sampler).__name__}.")
         if not isinstance(likelihood, Gaussian | None):
             raise TypeError("Only a tb.Gaussian has a noise level to sample: leave likelihood out.")
+        if any(shards.is_sharded(p) for group in sampler.param_groups for p in group["params"]):
+            raise TypeError("Gibbs steps need whole parameters: use DDP, or fix the precisions.")
         self.sampler, self.likelihood = sampler, likelihood
         self.prior = _checked(shape, rate)
         self.noise_prior = _checked(
@@ -68,6 +71,8 @@ class Gibbs:
             )
         for group, _ in self._groups():
             group.setdefault("gibbs", True)  # So that even the first draw records its precisions.
+        # A distributed checkpoint restores only the settings that a new sampler already has.
+        sampler.param_groups[0].setdefault("gibbs_steps", 0)
 
     @torch.no_grad()
     def step(self, output: Tensor | None = None, target: Tensor | None = None) -> None:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Self, overload
 
 import torch
 from torch import Tensor
@@ -76,6 +76,14 @@ class StochasticGradientSampler(Sampler):
                 loss = closure()
         self._advance()
         return loss
+
+    def spread_over(self, group: Any = None, *, local_data: int | None = None) -> Self:
+        if local_data is not None:
+            raise ValueError(
+                f"{type(self).__name__} takes the gradient as you or DDP have averaged it, and "
+                "cannot weigh it by local_data. Give the ranks equal shares of the data."
+            )
+        return super().spread_over(group)
 
     def rules(self) -> list[Rule]:
         """Each group's coefficients, from its settings as they are now."""

@@ -301,7 +301,8 @@ class Samples(Recorder):
             group: A process group. None takes all ranks.
         """
         ranks = Ranks((group,) if has_peers() else ())
-        chains = self._archive.written or self._archive.ledger.chains  # A directory may be shared.
+        is_shared = ranks.gather(self.directory).count(self.directory) > 1 and self.directory
+        chains = (is_shared and self._archive.written) or self._archive.ledger.chains
         draws = [draw for draw in self._archive.ledger.draws() if draw.chain in chains]
         runs = [run for own in ranks.gather({d.run for d in draws if d.run}) for run in own]
         if repeated := sorted({run for run in runs if runs.count(run) > 1}):
