@@ -170,8 +170,8 @@ def test_precisions_are_tensors_that_survive_saving_beside_draws_without_them(tm
     assert "0.weight by input.precision" not in loaded.to_arviz().posterior
     reopened = tb.Samples.load(tmp_path / "d", model)
     for each in (loaded, reopened):
-        each._archive.drop(each._archive.ledger.draws()[-1])
-        assert each._ledger.draws()[0].statistics == "{}"
+        each._archive._drop(each._archive.ledger.draws()[-1])
+        assert each._archive.ledger.draws()[0].statistics == "{}"
         found = each.to_arviz().posterior["0.weight by input.precision"].values[0, 0]
         assert found.tolist() == sampler.param_groups[0]["prior_precision"].tolist()
 
