@@ -9,15 +9,24 @@ import torch_bayes as tb
 from support import assert_same_bits, assert_within_error, flat, mlp
 
 
-def test_both_match_dense_float64_matrices():
+class Ramp(nn.Module):
+    def forward(self, z):
+        return (z / 6 + 0.5).clamp(0, 1)
+
+
+@pytest.mark.parametrize("unit", [nn.Tanh, nn.Hardsigmoid])  # The second has no second derivative.
+def test_both_match_dense_float64_matrices(unit):
     model, likelihood = mlp().double(), tb.Categorical()
+    model[1] = unit()
     x, y = torch.randn(60, 3).double() * torch.tensor([3, 1, 1]), torch.randint(2, (60,))
     names, shapes = zip(*((n, p.shape) for n, p in model.named_parameters()), strict=True)
+
+    twin = nn.Sequential(model[0], nn.Tanh() if unit is nn.Tanh else Ramp(), model[2])
 
     def losses(theta):
         parts = theta.split([shape.numel() for shape in shapes])
         weights = {n: p.view(s) for n, p, s in zip(names, parts, shapes, strict=True)}
-        output = torch.func.functional_call(model, weights, x)
+        output = torch.func.functional_call(twin, weights, x)
         return nn.functional.cross_entropy(output, y, reduction="none")
 
     scores = torch.autograd.functional.jacobian(losses, flat(model))
@@ -45,6 +54,23 @@ def test_the_suggested_lr_heats_a_chain_by_the_tolerance(momentum, batch_size, t
         theta.grad = theta.detach() + torch.randn(10_000) / batch_size**0.5
         sampler.step()
     assert_within_error(100 * theta**2, 1 + tolerance, resolves=0.2)
+
+
+def test_a_loader_of_sorted_mappings_is_sampled_from_end_to_end():
+    class Named(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    model = Named(1, 1, bias=False)
+    y = torch.cat([torch.zeros(4000), 2 * torch.randn(4000)])
+    rows = [{"x": torch.ones(1), "labels": label} for label in y]
+    loader, before = DataLoader(rows, 40, generator=torch.Generator()), torch.get_rng_state()
+    own = loader.generator.get_state()
+    found = tb.sampling_threshold(
+        model, tb.Gaussian(1.0), loader, lr=1, batch_size=4000
+    )
+    assert found == pytest.approx(2, rel=4.5 / 50**0.5)  # Each of 50 batches has 0 or 4.
+    assert_same_bits([torch.get_rng_state(), loader.generator.get_state()], [before, own])
 
 
 def test_the_model_and_the_generator_are_left_alone():

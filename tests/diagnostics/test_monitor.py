@@ -119,6 +119,9 @@ MISTAKES = {
     "At temperature=0": lambda: tb.diagnose(watched(1, temperature=0)),
     "takes a tb.Monitor or tb.Samples": lambda: tb.diagnose(mlp()),
     "already has the data": lambda: tb.diagnose(watched(1), DATA),
+    "had the same noise": lambda: (
+        (own := watched(1)).watch(sgld(own.evaluator.subject.model), chain=1).__enter__()
+    ),
     "pass another chain=": lambda: (
         (own := watched(1)).watch(sgld(own.evaluator.subject.model)).__enter__()
     ),

@@ -15,24 +15,29 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10
 def judged(seed, sampler_class=tb.SGHMC, lr=0.05, *, rows=N, chains=2, readings=100, **changes):
     """Chains on a linear model, which start in its posterior unless ``offset`` moves them."""
     torch.manual_seed(seed)
-    x = torch.randn(N, SIZE)
+    x = torch.randn(N, SIZE) * (torch.arange(SIZE) < changes.pop("informative", SIZE))
     y = x @ torch.randn(SIZE) + torch.randn(N)
     covariance = (x.T @ x + torch.eye(SIZE)).inverse()
     posterior = torch.distributions.MultivariateNormal(covariance @ x.T @ y, covariance)
     model = nn.Linear(SIZE, 1, bias=False)
-    monitor, weight = tb.Monitor(model, tb.Gaussian(1.0), (x, y), rows=N), model.weight
+    model.unused = nn.Parameter(torch.zeros(100))
+    monitored = changes.pop("monitored", N)
+    monitor, weight = tb.Monitor(model, tb.Gaussian(1.0), (x, y), rows=monitored), model.weight
     offset, every = changes.pop("offset", 0), changes.pop("every", 15)
-    spoil = changes.pop("spoil", lambda weight: None)
+    spoil, schedule = changes.pop("spoil", lambda weight: None), changes.pop("schedule", None)
     for chain in range(chains):
         weight.detach().copy_(posterior.sample() + offset)
         settings = {"num_data": N, "prior_precision": 1.0, "seed": seed, "chain": chain} | changes
-        sampler = sampler_class([weight], lr, **settings)
+        sampler = sampler_class(model.parameters(), lr, **settings)
+        scheduler = schedule and schedule(sampler)
         with monitor.watch(sampler, every=every, chain=chain):
             for _ in range(every * readings):
                 own = slice(None) if rows == N else torch.randint(N, (rows,))
                 weight.grad = (weight.detach() @ x[own].T - y[own]) @ x[own] / rows
                 spoil(weight)
                 sampler.step()
+                if scheduler:
+                    scheduler.step()
     return tb.diagnose(monitor, batch_size=rows)
 
 
@@ -90,12 +95,39 @@ def test_the_heat_is_measured_and_the_advice_cures_it(seed):
         ("mixing", {"readings": 20}),
         ("threshold", {"sampler_class": tb.SGNHT, "lr": 0.04, "rows": 100, "readings": 60}),
         ("mixing", {"sampler_class": tb.SGLD, "lr": 0.01, "every": 10, "chains": 1}),
+        ("mixing", {"sampler_class": tb.SGLD, "lr": 0.002, "readings": 30, "chains": 1}),
+        # Weights that only the prior holds are slow, and are not cold for that.
+        ("temperature", {"informative": 2, "readings": 60}),
     ],
 )
 def test_too_little_evidence_is_neither_good_nor_bad(doubt, changes, seed):
     verdict = judged(seed, **changes)
     assert verdict.status == "unsure", verdict
     assert doubt in kinds(verdict)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_loss_of_the_wrong_scale_is_never_good_though_the_momenta_are_right(seed):
+    verdict = judged(seed, spoil=lambda weight: weight.grad.mul_(0.5), monitored=5, readings=60)
+    assert {"temperature", "hot"} & set(kinds(verdict)), verdict
+
+
+def test_the_threshold_takes_the_lr_that_the_draws_had():
+    def cycles(sampler):
+        return tb.CyclicalSteps(sampler, 50, exploration=0.9)
+
+    steady = judged(0, tb.SGLD, 0.1, rows=100, chains=1, readings=20, every=1)
+    options = {"rows": 100, "chains": 1, "readings": 200, "every": 1, "schedule": cycles}
+    rates = (1 + (torch.arange(45, 50) / 50 * torch.pi).cos()) / 2
+    share = (rates.square().sum() / rates.sum()).item()
+    found = judged(0, tb.SGLD, 0.1, **options).figures.threshold
+    assert found == pytest.approx(share * steady.figures.threshold, rel=0.1)
+
+    model, data = nn.Linear(1, 1), (torch.randn(100, 1), torch.randn(100))
+    options = {"sampler": lambda params: tb.SGHMC(params, 0.1, num_data=100, weight_decay=0)}
+    samples = tb.sample(model, tb.Gaussian(1.0), data, scheduler=cycles, steps=200, **options)
+    readings = tb.diagnose(samples, data, **options).figures.readings[0]
+    assert [r.lr["group 0"] for r in readings[:5]] == pytest.approx(0.1 * rates, rel=1e-4)
 
 
 class Folded(nn.Linear):

@@ -97,3 +97,23 @@ def test_mistakes_are_named():
         tb.CyclicalSteps(sgld(mlp()), 10, exploration=0.95)
     with pytest.raises(ValueError, match="period must be"):
         tb.CyclicalSteps(sgld(mlp()), 1)
+
+
+def test_thermostats_that_rest_while_exploring_drive_no_weight():
+    theta = nn.Parameter(torch.randn(10_000))
+    sampler, theta.grad = tb.SGNHT([theta], 0.05, num_data=1, weight_decay=1), torch.zeros(10_000)
+    cycles = tb.CyclicalSteps(sampler, 1000)
+    for _ in range(2800):
+        sampler.step()
+        cycles.step()
+    assert theta.abs().max() < 6
+
+
+def test_a_gibbs_step_follows_the_last_step_and_not_the_next():
+    cycles = tb.CyclicalSteps(sampler := sgld(model := mlp()), 4)
+    gibbs, counts = tb.Gibbs(sampler), []
+    for _ in range(5):
+        train(model, sampler, 1, cycles)
+        gibbs.step()
+        counts.append(sampler.param_groups[0]["gibbs_steps"])
+    assert counts == [0, 0, 1, 2, 2]

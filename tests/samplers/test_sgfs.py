@@ -78,6 +78,14 @@ def test_the_closures_mean_is_the_loss_when_tokens_are_ignored():
     torch.testing.assert_close(model.weight.grad_sample.mean(0), model.weight.grad)
 
 
+def test_layers_that_vmap_lacks_take_a_loop():
+    model, likelihood = nn.GRU(2, 3, batch_first=True), tb.Categorical()
+    x, y = torch.randn(4, 5, 2), torch.randint(3, (4,))
+    closure = tb.per_example_closure(model, likelihood, (x, y), forward=lambda m, x: m(x)[1][0])
+    expected = nn.functional.cross_entropy(model(x)[1][0], y, reduction="none")
+    torch.testing.assert_close(tb.SGFS(model.parameters(), **SETTINGS).step(closure), expected)
+
+
 def test_small_steps_are_right_where_the_posterior_is_not_gaussian():
     # Each element is a chain on the log of a Gamma(3, 1) variable, with a fixed spread of scores.
     theta = nn.Parameter(torch.zeros(10_000))
@@ -125,6 +133,9 @@ MISTAKES = {
     "prior is flat": lambda m: stepped(m, lambda: m(torch.ones(4, 3))[:, 0], prior_precision=0),
     "diverged": lambda m: stepped(m, lambda: m(torch.ones(4, 3))[:, 0] * torch.nan),
     "BatchNorm in train mode": lambda m: stepped(nn.Sequential(m, nn.BatchNorm1d(2))),
+    "without running statistics": lambda m: stepped(
+        nn.Sequential(m, nn.BatchNorm1d(2, track_running_stats=False)).eval()
+    ),
     "Use Samples.collect in a loop": lambda m: tb.sample(
         m, tb.Categorical(), fixed_data(), sampler=lambda p: tb.SGFS(p, **SETTINGS), steps=2
     ),

@@ -46,20 +46,23 @@ def convergence(samples: Samples, x: Any = None, *, most: int = 100) -> dict[str
     lengths = chains.unique(return_counts=True)[1].tolist()
     check_enough(min(lengths, default=0), "draws")
 
-    def spread(values: Tensor) -> Tensor:
-        flat = values.detach().flatten()
-        return flat[torch.linspace(0, len(flat) - 1, min(most, len(flat))).long()].cpu().double()
-
     if x is None:
         sampled = {n for n, p in samples.model.named_parameters() if p.requires_grad and p.numel()}
         rows = [
-            {name: spread(t) for name, t in draw.items() if name in sampled} for draw in samples
+            {name: spread(t, most) for name, t in draw.items() if name in sampled}
+            for draw in samples
         ]
     else:
         outputs = identified(samples.outputs(x), samples.likelihood)
-        rows = [{"predictions": spread(output)} for output in outputs]
+        rows = [{"predictions": spread(output, most)} for output in outputs]
     series = {name: torch.stack([row[name] for row in rows]).split(lengths) for name in rows[0]}
     return {name: worst(evened(list(each))) for name, each in series.items()}
+
+
+def spread(values: Tensor, most: int) -> Tensor:
+    """At most that many of the elements, evenly spaced."""
+    count = min(most, len(flat := values.detach().flatten()))
+    return flat[torch.arange(count) * (len(flat) - 1) // max(1, count - 1)].cpu().double()
 
 
 def identified(outputs: Tensor, likelihood: object) -> Tensor:
@@ -93,6 +96,11 @@ def worst(series: Tensor) -> Convergence:
     return Convergence(
         rhats.nan_to_num(math.inf, math.inf).max().item(), sizes.nan_to_num().min().item()
     )
+
+
+def typical_size(series: Tensor) -> float:
+    """The median effective size of one chain's series, shaped (draw, quantity)."""
+    return _by_arviz("ess", series.unsqueeze(0), method="bulk").nan_to_num().median().item()
 
 
 def standard_error(series: Tensor) -> float:

@@ -1,25 +1,27 @@
 """Fresh losses and gradients, which leave the model's own gradients and buffers alone."""
 
-import itertools
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .. import shards
 from ..batches import Batch, Forward, batches, call_model, device_of, is_one_batch
 from ..examples import checked_targets
-from ..feed import Feed
 from ..likelihoods import Categorical, Likelihood, checked_likelihood
 from ..priors import Prior
+from ..randomness import seeded
 from ..samples.snapshots import Snapshot, Subject
 from ..targets import IGNORED
 from ..wrappers import unwrapped
 
 Result = TypeVar("Result")
 
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _IN_A_SAMPLE = 2048, 250
+_BATCHES = 16, 64  # The fewest and the most that a loader's sample is drawn from.
 
 
 class Evaluator:
@@ -46,6 +48,8 @@ class Evaluator:
             )
         if prior is not None and unwrapped(prior.model) is not self.subject.model:
             raise ValueError("prior must be a tb.Prior of this same model.")
+        if isinstance(data, DataLoader):  # It may have a generator, which the run must keep.
+            data = copy.deepcopy(data, {id(own): own for own in (data.dataset, data.collate_fn)})
         self.likelihood, self.data, self.prior, self.forward = likelihood, data, prior, forward
         self.device, self._run = device_of(model), self.subject.runner()
 
@@ -65,18 +69,28 @@ class Evaluator:
 
     def count(self) -> int:
         """What the loss averages over: examples, or tokens that are not ignored."""
-        return sum(map(self._count, self.everything()))
+        with seeded("count"):  # A loader draws from the global generator.
+            return sum(map(self._count, self.everything()))
 
-    def some_rows(self, most: int) -> Batch:
-        """The same rows at every call. Of a loader, as many of its batches as have one shape."""
-        stream = Feed(0).stream(self.data, most)
-        checked_targets(first := next(stream))
-        if is_one_batch(self.data) or not isinstance(first.inputs, Tensor):
-            return first.to(self.device)
-        more = min(most // first.size(), len(self.data)) - 1 if hasattr(self.data, "__len__") else 0
-        parts = [first, *itertools.islice(stream, max(0, more))]
-        alike = (part for part in parts if part.inputs.shape[1:] == first.inputs.shape[1:])
-        return Batch(*map(torch.cat, zip(*alike, strict=True))).to(self.device)
+    def some_batches(self, rows: int) -> list[Batch]:
+        """About that many random rows, the same at every call, from all over the data."""
+        with seeded("some batches"):
+            if is_one_batch(self.data):
+                [whole] = batches(self.data)
+                checked_targets(whole)
+                return list(
+                    map(whole.rows, torch.randperm(whole.size())[:rows].split(_IN_A_SAMPLE))
+                )
+            kept: list[Batch] = []
+            for seen, batch in enumerate(part for part in self.everything() if part.size()):
+                room = min(max(_BATCHES[0], rows // batch.size()), _BATCHES[1])
+                if seen == len(kept) < room:
+                    kept.append(batch)
+                elif (place := int(torch.randint(seen + 1, ()))) < len(kept):
+                    kept[place] = batch
+            for batch in kept:
+                checked_targets(batch)
+            return [b.rows(torch.randperm(b.size())[: -(-rows // len(kept))]) for b in kept]
 
     def run(self, snapshot: Snapshot, function: Callable[[], Result]) -> Result:
         """Call ``function`` with these tensors in place, and with copies of all the buffers."""
@@ -93,7 +107,7 @@ class Evaluator:
     def gradient(
         self, snapshot: Snapshot, names: list[str], parts: Iterable[Batch], num_data: int
     ) -> Snapshot:
-        """Of the mean loss on those batches, and of the prior's penalty."""
+        """Of the mean loss on those batches, and of the prior's penalty, where there is one."""
         leaves = {name: snapshot[name].detach().requires_grad_() for name in names}
 
         def accumulate() -> int:
@@ -106,10 +120,8 @@ class Evaluator:
             return max(1, total)
 
         total = self.run(snapshot | leaves, accumulate)
-        return {
-            name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense().div_(total)
-            for name, leaf in leaves.items()
-        }
+        grads = {name: leaf.grad for name, leaf in leaves.items()}
+        return {name: g.to_dense().div_(total) for name, g in grads.items() if g is not None}
 
     def _count(self, batch: Batch) -> int:
         targets = checked_targets(batch) if batch.targets is None else batch.targets

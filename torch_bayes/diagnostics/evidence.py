@@ -13,10 +13,10 @@ from ..randomness import seeded
 from ..samplers import PSGLD, SGHMC, SGLD, Sampler, groups
 from ..samples import Samples
 from ..samples.snapshots import PRIOR, Snapshot
-from .convergence import check_enough, evened, standard_error, worst
+from .convergence import check_enough, evened, standard_error, typical_size, worst
 from .evaluating import Evaluator
-from .heating import extremes
 from .readings import Reader, Reading
+from .spectra import Spectra
 
 _MOST_DRAWS = 250  # Of each chain. Each takes a pass over the data.
 _SETTLING = 0.2  # The share of readings in which the centre is still too poor to use.
@@ -46,6 +46,8 @@ class Figures:
     ess: float
     #: The least that one chain has, judged without the others.
     ess_alone: float
+    #: By group, that of a typical weight, in the chain that has least.
+    ess_of_weights: Mapping[str, float]
     temperatures: Mapping[str, Mapping[str, Temperature]]
     #: The gradient's noise over the injected noise in the worst direction, if it could be had.
     threshold: float | None
@@ -55,7 +57,7 @@ def read_draws(
     samples: Samples, evaluator: Evaluator, sampler: Sampler
 ) -> tuple[dict[int, Reader], Snapshot]:
     """Each chain's reader, and the last draw."""
-    readers, draw, first = {}, Snapshot(), 0
+    readers, draw, first, weights = {}, Snapshot(), 0, samples.weights.tolist()
     for chain, own in itertools.groupby(samples.chains):
         check_enough(count := len(list(own)), "draws")
         readers[chain] = reader = Reader(evaluator, sampler)
@@ -68,7 +70,8 @@ def read_draws(
                     "has no such group. Build it on prior.param_groups(), and leave out prior=."
                 )
             with seeded("diagnose", index, device=evaluator.device):
-                reader.read(steps[index] or index - first, evaluator.everything(), draw)
+                weight = weights[index] if steps[index] else None
+                reader.read(steps[index] or index - first, evaluator.everything(), draw, weight)
         first += count
     check_enough(len(samples), "draws")
     return readers, draw
@@ -98,8 +101,16 @@ def measured(readers: Mapping[int, Reader], last: Snapshot, batch_size: int | No
                 )
         temperatures[kind] = found
     alone = min(worst(own.unsqueeze(0)).ess for own in tracked)
+    sizes = {
+        label: min(typical_size(_weights_of(label, own)) for own in readings.values())
+        for label in temperatures["configurational"]
+    }
     threshold = None if batch_size is None else _threshold(reader, last, batch_size)
-    return Figures(readings, *worst(evened(tracked)), alone, temperatures, threshold)
+    return Figures(readings, *worst(evened(tracked)), alone, sizes, temperatures, threshold)
+
+
+def _weights_of(label: str, readings: list[Reading]) -> Tensor:
+    return torch.stack([r.some_weights[label] for r in readings if label in r.some_weights])
 
 
 def _threshold(reader: Reader, last: Snapshot, batch_size: int) -> float | None:
@@ -111,13 +122,15 @@ def _threshold(reader: Reader, last: Snapshot, batch_size: int) -> float | None:
         return 0.0
     weights: Snapshot = {}
     scales: dict[str, Tensor | float] = {}
-    for group, own in reader.members().values():
+    for label, (group, own) in reader.members().items():
+        rates = [reading.lr[label] for reading in reader.readings if label in reading.lr]
+        lr = sum(rate**2 for rate in rates) / (sum(rates) or 1)  # Longer steps weigh more.
         damping = (1 - group.get("momentum", 0.0)) * groups.temperature(group)
-        scale = math.sqrt(groups.learning_rate(group) * count / (2 * batch_size * damping))
+        scale = math.sqrt(lr * count / (2 * batch_size * damping))
         for name, param in own.items():
             weights[name], scales[name] = last.get(name, param).detach().to(param), scale
             if isinstance(sampler, PSGLD):
                 if param not in sampler.state:
                     return None
                 scales[name] = scale * sampler.preconditioner(param).sqrt().to(param)
-    return reader.evaluator.run(last, lambda: extremes(reader.evaluator, weights, scales).noise)
+    return reader.evaluator.run(last, lambda: Spectra(reader.evaluator, weights, scales).noise())

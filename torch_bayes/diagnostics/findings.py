@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..samplers import SGNHT, Sampler, groups
+from ..samplers import PSGLD, SGHMC, SGLD, SGNHT, Sampler, groups
 from .evidence import Figures, Temperature
-from .readings import Reading
+from .readings import peak_lr
 
 _SURE, _TOLERATED = 3.5, 1.2  # A fault is this many standard errors past this ratio.
 _LIKELY, _PINNED = 2.0, 1.35  # A good run is this many inside this one.
@@ -21,7 +21,8 @@ _GOOD_RHAT, _LEAST_ESS = 1.05, 100
 _BAD_RHAT, _DISJOINT_RHAT = 1.15, 1.7  # Two chains that never overlap have 1.8.
 _CHANCE = 25  # Right chains that are each worth n draws keep R-hat² − 1 below this over n.
 _ESS_TO_SPREAD = 20  # A chain.
-_DRIFT = 3.0  # In sd of the later readings. A straight line has 4.
+# In sd of the later readings. A straight line has 4, and a random walk hardly ever 15.
+_DRIFT, _SURE_DRIFT = 3.0, 15.0
 _TIED_SHARE, _LEAST_TIES = 0.1, 4
 
 
@@ -35,10 +36,10 @@ class Finding(NamedTuple):
 def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | None) -> list[Finding]:
     """``count`` is the number of examples in the data."""
     found = [*_wrong_count(sampler, count), *_clipping(figures, sampler)]
-    drifting = list(_drifting(figures))
-    found += _too_hot(figures, sampler, batch_size, bool(drifting), is_clipped=bool(found))
-    if drifting:  # Then nothing else has settled either.
-        return found + drifting[:1]
+    drifts = list(_drifts(figures))
+    found += _too_hot(figures, sampler, batch_size, bool(drifts), is_clipped=bool(found))
+    if sure := [drift for drift in drifts if drift.is_sure]:  # Then nothing else has settled.
+        return [*found, Finding("burn-in", f"The run is still in burn-in: {sure[0].text}")]
     by_chance = math.sqrt(1 + _CHANCE / max(1, figures.ess_alone))
     if len(figures.readings) > 1 and figures.rhat > min(max(_BAD_RHAT, by_chance), _DISJOINT_RHAT):
         text = (
@@ -46,25 +47,33 @@ def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | Non
             "longer. If it stays, they are in different modes, and none is right alone."
         )
         found.append(Finding("disagreement", text))
-    return found + list(_too_cold(figures))[:1]
+    return found if drifts else found + list(_too_cold(figures))[:1]
 
 
 def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
-    if figures.ess < _LEAST_ESS or figures.rhat > _GOOD_RHAT:
+    for drift in list(_drifts(figures))[:1]:
+        yield Finding("burn-in", f"The run may still be in burn-in: {drift.text}")
+    if figures.ess < _LEAST_ESS:
+        worth = f"about {figures.ess:.0f} independent draws, and it takes {_LEAST_ESS}"
+        yield Finding("mixing", f"The run is worth {worth}. Run for longer.")
+    elif figures.rhat > _GOOD_RHAT:
+        yield Finding("mixing", f"R-hat is {figures.rhat:.3f}, above {_GOOD_RHAT}. Run for longer.")
+    # Only the configurational one sees the loss's scale, so the kinetic one cannot stand in.
+    if any(group.get("bounds") for group in sampler.param_groups):
+        yield Finding("temperature", "Under bounds, the weights' temperature cannot be measured.")
+    for label, each in figures.temperatures["configurational"].items():
+        if not _is_pinned(each):
+            yield Finding(
+                "temperature",
+                f"The temperature{_of(label, figures)} is not pinned within a third of its target. "
+                "Check the loss's scale; then run for longer, or give the readings more rows.",
+            )
+            break
+    if figures.threshold is None and isinstance(sampler, SGLD | SGHMC | PSGLD):
         yield Finding(
-            "mixing",
-            f"The run is worth about {figures.ess:.0f} independent draws, with an R-hat of "
-            f"{figures.rhat:.2f}. It takes {_LEAST_ESS} and {_GOOD_RHAT}: run for longer.",
-        )
-    labels = {label for own in figures.temperatures.values() for label in own}
-    pinned = {label for _, label, each in _temperatures(figures) if _is_pinned(each)}
-    if not labels:
-        yield Finding("temperature", "No temperature can be measured under bounds without momenta.")
-    elif labels - pinned:
-        yield Finding(
-            "temperature",
-            f"The temperature{_of(min(labels - pinned), figures)} is not pinned within a third of "
-            "its target. Run for longer, or give the readings more rows.",
+            "threshold",
+            "A few hot directions can hide in a mean. To find them pass batch_size=, and for PSGLD "
+            "the sampler that ran.",
         )
     if figures.threshold is not None and figures.threshold > _GOOD_THRESHOLD:
         unless = ", where it is correlated between weights" if isinstance(sampler, SGNHT) else ""
@@ -127,22 +136,28 @@ def _clipping(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
             return
 
 
-def _drifting(figures: Figures) -> Iterator[Finding]:
+class _Drift(NamedTuple):
+    text: str
+    #: A slow chain wanders at equilibrium too, but neither steadily nor very far.
+    is_sure: bool
+
+
+def _drifts(figures: Figures) -> Iterator[_Drift]:
     for field, name in (("loss", "loss"), ("weight_norm", "weights' norm")):
-        for chain, own in figures.readings.items():
-            if (change := _drift(own, field)) is not None:
-                yield Finding(
-                    "burn-in",
-                    f"Chain {chain} is still in burn-in: its {name} went from {change[0]:.4g} to "
-                    f"{change[1]:.4g}. Raise burn_in to {own[-1].step:,} or more.",
+        series = {
+            chain: torch.tensor([getattr(reading, field) for reading in own], dtype=torch.float64)
+            for chain, own in figures.readings.items()
+        }
+        moves = torch.cat([values.diff() for values in series.values()])
+        is_steady = bool(moves.sum().abs() > _SURE * moves.norm())
+        for chain, values in series.items():
+            early, late = values[: len(values) // 3].mean(), values[len(values) // 2 :]
+            if (gap := (early - late.mean()).abs()) > _DRIFT * late.std():
+                yield _Drift(
+                    f"chain {chain}'s {name} went from {early:.4g} to {late.mean():.4g}. Raise "
+                    f"burn_in to {figures.readings[chain][-1].step:,} or more.",
+                    is_steady or bool(gap > _SURE_DRIFT * late.std()),
                 )
-
-
-def _drift(readings: list[Reading], field: str) -> tuple[float, float] | None:
-    values = torch.tensor([getattr(reading, field) for reading in readings], dtype=torch.float64)
-    early, late = values[: len(values) // 3].mean().item(), values[len(values) // 2 :]
-    is_drifting = abs(early - late.mean()) > _DRIFT * late.std()
-    return (early, late.mean().item()) if is_drifting else None
 
 
 def _too_hot(
@@ -168,7 +183,7 @@ def _too_hot(
     factor = max(ratio - 1, threshold) / _AIM
     if isinstance(sampler, SGNHT):
         text += ", which is past what its thermostats absorb"
-    lr = max(map(groups.learning_rate, sampler.param_groups)) / factor
+    lr = max(map(peak_lr, sampler.param_groups)) / factor
     fix = f"lower lr to {_rounded(lr)} and run for longer"
     if batch_size is None or batch_size < groups.num_data(sampler.param_groups[0]):
         fix += ", or raise the batch size"
@@ -178,7 +193,7 @@ def _too_hot(
 def _too_cold(figures: Figures) -> Iterator[Finding]:
     for kind, label, each in _temperatures(figures):
         # Directions that a chain has not yet crossed add nothing to the configurational one.
-        can_tell = kind == "kinetic" or figures.ess >= _ESS_TO_SPREAD * len(figures.readings)
+        can_tell = kind == "kinetic" or figures.ess_of_weights[label] >= _ESS_TO_SPREAD
         if can_tell and each.estimate + _SURE * each.error < each.target / _TOLERATED**2:
             yield Finding(
                 "cold",

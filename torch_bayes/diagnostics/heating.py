@@ -1,28 +1,15 @@
 """How much minibatch noise will heat a chain, and the lr that keeps it in bounds."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import nn
 
 from ..batches import Forward
 from ..checks import as_count, as_real
 from ..likelihoods import Likelihood
-from ..randomness import seeded
-from ..samples.snapshots import Snapshot
 from .evaluating import Evaluator
-
-_ROWS, _ITERATIONS = 2000, 25
-
-
-class Extremes(NamedTuple):
-    """The largest eigenvalues of the examples' gradients' covariance, and of the loss's Hessian."""
-
-    noise: float
-    curvature: float
+from .spectra import Spectra
 
 
 def sampling_threshold(
@@ -60,7 +47,7 @@ def sampling_threshold(
     lr, batch_size = as_real("lr", lr), as_count("batch_size", batch_size, least=1)
     evaluator = Evaluator(model, likelihood, data, forward=forward)
     count = evaluator.count() if num_data is None else as_count("num_data", num_data, least=1)
-    return lr * count * extremes(evaluator, evaluator.trainable()).noise / (2 * batch_size)
+    return lr * count * Spectra(evaluator, evaluator.trainable()).noise() / (2 * batch_size)
 
 
 def suggest_lr(
@@ -108,75 +95,13 @@ def suggest_lr(
     size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
     evaluator = Evaluator(model, likelihood, data, forward=forward)
     count = evaluator.count() if num_data is None else as_count("num_data", num_data, least=1)
-    noise, curvature = extremes(evaluator, evaluator.trainable())
-    curvature += as_real("prior_precision", prior_precision) / count
+    spectra = Spectra(evaluator, evaluator.trainable())
+    curvature = as_real("prior_precision", prior_precision) / count + spectra.curvature()
     if not curvature > 0:
         raise ValueError("The loss is flat at these weights, so they say nothing of lr.")
     heating = 0.0
     if size is not None and size < count:
-        heating = count * noise / (2 * size * (1 - momentum) * temperature)
+        heating = count * spectra.noise() / (2 * size * (1 - momentum) * temperature)
     if momentum:
         return min(tolerance / heating if heating else math.inf, (1 + momentum) / curvature)
     return tolerance / (heating + (1 + tolerance) * curvature / 2)
-
-
-def extremes(
-    evaluator: Evaluator, weights: Snapshot, scales: Mapping[str, Tensor | float] | None = None
-) -> Extremes:
-    """By power iteration, with no Jacobian. ``scales`` multiplies each weight's gradient."""
-    batch = evaluator.some_rows(_ROWS)
-    if (rows := batch.size()) < 2:
-        raise ValueError("The gradient's noise cannot be estimated from one example.")
-    leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
-    inputs, factors = list(leaves.values()), [(scales or {}).get(name, 1.0) for name in leaves]
-
-    def gradient(total: Tensor, of: Sequence[Tensor], keep: bool = False) -> Sequence[Tensor]:
-        if not total.requires_grad:
-            return [torch.zeros_like(each) for each in of]
-        return torch.autograd.grad(
-            total, of, retain_graph=True, create_graph=keep, materialize_grads=True
-        )
-
-    def along(grads: Sequence[Tensor], vector: Sequence[Tensor]) -> Tensor:
-        parts = zip(grads, factors, vector, strict=True)
-        return torch.stack([(g * factor * v).sum().float() for g, factor, v in parts]).sum()
-
-    def measure() -> Extremes:
-        output = evaluator.output(batch)
-        loss = evaluator.loss_of(output, batch)
-        [pull] = gradient(loss, [output])
-        # These have each example's own gradient, and their mean has the loss's.
-        shares = rows * (pull * output).reshape(rows, -1).sum(1)
-        mixture = torch.zeros_like(shares, requires_grad=True)
-        mixed, slope = gradient(shares @ mixture, inputs, True), gradient(loss, inputs, True)
-
-        def covariance(vector: Sequence[Tensor]) -> Sequence[Tensor]:
-            [each] = gradient(along(mixed, vector), [mixture])
-            return gradient(shares @ (each - each.mean()) / rows, inputs)
-
-        def hessian(vector: Sequence[Tensor]) -> Sequence[Tensor]:
-            return gradient(along(slope, vector), inputs)
-
-        return Extremes(*(_largest(product, inputs, factors) for product in (covariance, hessian)))
-
-    # Fused attention has no second derivative.
-    with seeded("extremes", device=inputs[0].device), sdpa_kernel(SDPBackend.MATH):
-        found = evaluator.run(leaves, measure)
-    if not all(map(math.isfinite, found)):
-        raise ValueError("The gradients are NaN or infinite: check the weights and the data.")
-    return found
-
-
-def _largest(
-    product: Callable[[Sequence[Tensor]], Sequence[Tensor]],
-    like: Sequence[Tensor],
-    factors: Sequence[Tensor | float],
-) -> float:
-    vector, length = [torch.randn_like(tensor) for tensor in like], 0.0
-    for _ in range(_ITERATIONS):
-        vector = [part * factor for part, factor in zip(product(vector), factors, strict=True)]
-        length = math.hypot(*(part.float().norm().item() for part in vector))
-        if not 0 < length < math.inf:
-            break
-        vector = [part / length for part in vector]
-    return length

@@ -13,7 +13,7 @@ from ..likelihoods import Likelihood
 from ..priors import Prior
 from ..randomness import keyed_seed, seeded
 from ..samplers import Sampler
-from ..samples.collecting import Thinning, watching
+from ..samples.collecting import Thinning, identity, watching
 from .evaluating import Evaluator
 from .readings import Reader, Reading
 
@@ -78,6 +78,12 @@ class Monitor:
         reader = self.readers.get(chain) or Reader(evaluator, sampler)
         if reader.readings and reader.sampler is not sampler and not sampler.steps_taken:
             raise ValueError(f"Chain {chain} already has readings: pass another chain=.")
+        noise = identity(sampler)[0]
+        if any(identity(r.sampler)[0] == noise for c, r in self.readers.items() if c != chain):
+            raise ValueError(
+                f"Another chain was also {noise}, and had the same noise. Give each sampler its "
+                "own chain=, as in tb.SGLD(..., chain=1)."
+            )
         self.readers[chain], reader.sampler = reader, sampler
         feed = Feed(keyed_seed("monitor", chain, len(reader.readings)))
         stream = feed.stream(evaluator.data, self.rows if is_one_batch(evaluator.data) else None)

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from ..batches import Batch, evaluating
-from ..samplers import SGNHT, Sampler, groups
+from ..examples import checked_targets
+from ..feed import Feed
+from ..samplers import SGHMC, SGNHT, Sampler, groups
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.snapshots import Snapshot
-from .convergence import identified
+from .convergence import identified, spread
 from .evaluating import Evaluator
 
-_PROBE_ROWS, _PREDICTIONS = 64, 12
+_PROBE_ROWS, _PREDICTIONS, _WEIGHTS = 64, 12, 9
 
 
 class Reading(NamedTuple):
@@ -26,6 +28,8 @@ class Reading(NamedTuple):
     predictions: Tensor
     configurational: dict[str, float]
     kinetic: dict[str, float]
+    lr: dict[str, float]
+    some_weights: dict[str, Tensor]
     #: The norm and largest element of the sampler's own gradient, and a fresh one's largest.
     gradient: tuple[float, float, float] | None
 
@@ -36,7 +40,8 @@ class Reader:
     def __init__(self, evaluator: Evaluator, sampler: Sampler) -> None:
         self.evaluator, self.sampler = evaluator, sampler
         self.readings: list[Reading] = []
-        self._probe = evaluator.some_rows(_PROBE_ROWS)
+        checked_targets(probe := next(Feed(0).stream(evaluator.data, _PROBE_ROWS)))
+        self._probe = probe.to(evaluator.device)
         self._centre: Snapshot = {}
 
     def members(self) -> dict[str, tuple[groups.Group, Snapshot]]:
@@ -52,47 +57,58 @@ class Reader:
         return found
 
     def read(
-        self, step: int, parts: Iterable[Batch], draw: Mapping[str, Tensor] | None = None
+        self,
+        step: int,
+        parts: Iterable[Batch],
+        draw: Mapping[str, Tensor] | None = None,
+        draw_weight: float | None = None,
     ) -> None:
         """Of a stored ``draw``, or else of the model and the sampler as they are now."""
         members, evaluator = self.members(), self.evaluator
         live = {name: param for _, own in members.values() for name, param in own.items()}
-        snapshot = dict(draw or {}) | {n: (draw or live)[n].detach().to(p) for n, p in live.items()}
-        count = groups.num_data(self.sampler.param_groups[0])
+        weights = {name: (draw or live)[name].detach().to(param) for name, param in live.items()}
+        snapshot, count = dict(draw or {}) | weights, groups.num_data(self.sampler.param_groups[0])
         grads = evaluator.gradient(snapshot, list(live), parts, count)
-        with torch.no_grad():
-            configurational, kinetic = {}, {}
-            for label, (group, own) in members.items():
-                # Under bounds the identity has a term from the edge, which cannot be measured.
-                if self._centre and group.get("bounds") is None:
-                    precision = (draw or {}).get(
-                        f"prior.{label}.precision", groups.precision(group)
-                    )
-                    virial = sum(
-                        self._virial(n, snapshot[n], count * grads[n], precision) for n in own
-                    )
-                    configurational[label] = virial / _size(own.values())
-                states = (self.sampler.state.get(param, {}) for param in own.values())
-                momenta = [state["momentum"] for state in states if "momentum" in state]
-                # A thermostat holds the kinetic one by design, and its stored p is not a sample.
-                is_free = self._takes_minibatches and not isinstance(self.sampler, SGNHT)
-                if momenta and draw is None and is_free:
-                    kinetic[label] = _norm(momenta) ** 2 / _size(momenta)
-            weights = {name: snapshot[name] for name in live}
-            self._move_centre(weights)
-            loss, predictions = self._predict(snapshot)
-            used = self._used_gradient(live.values(), grads.values()) if draw is None else None
+        configurational, kinetic, rates, some = {}, {}, {}, {}
+        for label, (group, own) in members.items():
+            # A weight without a gradient is not sampled.
+            if not (moving := [name for name in own if name in grads and own[name].numel()]):
+                continue
+            # Under bounds the identity has a term from the edge, which cannot be measured.
+            if self._centre and group.get("bounds") is None:
+                alpha = (draw or {}).get(f"prior.{label}.precision", groups.precision(group))
+                virial = sum(self._virial(n, weights[n], count * grads[n], alpha) for n in moving)
+                configurational[label] = virial / _size(own[name] for name in moving)
+            if draw is None and (momenta := self._momenta(own.values())):
+                kinetic[label] = _norm(momenta) ** 2 / _size(momenta)
+            rates[label] = self._lr(group, draw is not None, draw_weight)
+            some[label] = spread(max((weights[n] for n in moving), key=Tensor.numel), _WEIGHTS)
+        self._move_centre(weights)
+        loss, predictions = self._predict(snapshot)
+        used = self._used_gradient(live.values(), grads.values()) if draw is None else None
+        by_group = configurational, kinetic, rates, some
         norm = _norm(weights.values())
-        self.readings.append(Reading(step, loss, norm, predictions, configurational, kinetic, used))
+        self.readings.append(Reading(step, loss, norm, predictions, *by_group, used))
 
-    @property
-    def _takes_minibatches(self) -> bool:
-        return isinstance(self.sampler, StochasticGradientSampler)
+    def _momenta(self, params: Iterable[Tensor]) -> list[Tensor]:
+        # A thermostat holds their temperature by design, and its stored p is not a sample.
+        if not isinstance(self.sampler, SGHMC) or isinstance(self.sampler, SGNHT):
+            return []
+        return [self.sampler.state[p]["momentum"] for p in params if p in self.sampler.state]
+
+    def _lr(self, group: groups.Group, is_stored: bool, draw_weight: float | None) -> float:
+        """A schedule may have moved on since a draw, but its weight tells what lr was."""
+        if not is_stored:
+            return groups.learning_rate(group)
+        if draw_weight is None or not (peak := max(map(peak_lr, self.sampler.param_groups))):
+            return peak_lr(group)
+        largest = draw_weight**2 if isinstance(self.sampler, SGHMC) else draw_weight
+        return peak_lr(group) * min(1, largest / peak)  # A thinned store has merged weights.
 
     def _virial(self, name: str, weight: Tensor, slope: Tensor, precision: float | Tensor) -> float:
         """(θ − c)·∇U has the mean d·T for any constant c, and the least variance at the mean."""
         wide = weight.to(self._centre[name])
-        pull = precision.to(wide) if isinstance(precision, Tensor) else precision
+        pull = precision.detach().to(wide) if isinstance(precision, Tensor) else precision
         return torch.dot(
             (wide - self._centre[name]).flatten(), (slope + pull * wide).flatten()
         ).item()
@@ -111,9 +127,8 @@ class Reader:
         @torch.no_grad()
         def predict() -> tuple[float, Tensor]:
             output = evaluator.output(self._probe)
-            flat = identified(output, evaluator.likelihood).flatten()
-            places = torch.linspace(0, len(flat) - 1, min(_PREDICTIONS, len(flat))).long()
-            return evaluator.loss_of(output, self._probe).item(), flat[places].cpu().double()
+            some = spread(identified(output, evaluator.likelihood), _PREDICTIONS)
+            return evaluator.loss_of(output, self._probe).item(), some
 
         with evaluating(evaluator.subject):
             return evaluator.run(snapshot, predict)
@@ -122,9 +137,14 @@ class Reader:
         self, params: Iterable[Tensor], fresh: Iterable[Tensor]
     ) -> tuple[float, float, float] | None:
         used = [param.grad.to_dense() for param in params if param.grad is not None]
-        if not used or not self._takes_minibatches:
+        if not used or not isinstance(self.sampler, StochasticGradientSampler):
             return None
         return _norm(used), _largest(used), _largest(fresh)
+
+
+def peak_lr(group: groups.Group) -> float:
+    """What the user set, whatever a scheduler has made of it since."""
+    return max(float(group.get(name, 0)) for name in ("lr", "initial_lr", "max_lr"))
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

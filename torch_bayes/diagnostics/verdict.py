@@ -74,7 +74,7 @@ def diagnose(
             chain, and show neither momenta nor clipping itself, only its heat.
         data: For draws: all the training data.
         sampler: For draws: the sampler, or the function that ``tb.sample`` built it with.
-        batch_size: The run's. With it, the heat of the worst direction is estimated too.
+        batch_size: The run's. A minibatch sampler needs it, for the heat of its worst direction.
         prior: For draws: the ``tb.Prior`` that the loss held, if there was one.
 
     Example:

@@ -265,7 +265,8 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
             momentum[i] = refreshed = retain * kicked + noise * normals[i]
             position[i] += glide * (kicked + refreshed)
     else:
-        least, most = real(FRICTION_RANGE[0]) - floor, real(FRICTION_RANGE[1]) - floor
+        least = real(FRICTION_RANGE[0]) - floor if rate else real(0)
+        most = real(FRICTION_RANGE[1]) - floor
         coldness, eighth = real(job.coldness), noise * noise / real(8)
         for i in range(size):
             kicked = momentum[i] - kick * (grad[i] + decay * position[i])

@@ -233,7 +233,8 @@ def _move(
             mean = 2 * kicked / (2 + floor + own)  # Of p before and after the friction.
             refreshed = 2 * mean - kicked + jolt
             own += rate * (coldness * (mean * mean + spread * spread * (4 + floor + own) / 8) - 1)
-            own = _clamped(own, -floor + _LEAST_FRICTION, -floor + _MOST_FRICTION)
+            least = tl.where(rate > 0, -floor + _LEAST_FRICTION, 0)
+            own = _clamped(own, least, -floor + _MOST_FRICTION)
             tl.store(adapted + offsets, own, inside)
         else:
             refreshed = retain * kicked + jolt

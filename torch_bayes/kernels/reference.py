@@ -73,7 +73,9 @@ def _adapt_friction(excess: Tensor, kicked: Tensor, rule: Rule) -> None:
     friction = rule.floor + excess
     kinetic = (2 * kicked / (2 + friction)).square() + rule.noise**2 * (4 + friction) / 8
     excess.add_(rule.rate * (rule.coldness * kinetic - 1))
-    excess.clamp_(min=FRICTION_RANGE[0] - rule.floor).clamp_(max=FRICTION_RANGE[1] - rule.floor)
+    excess.clamp_(min=(FRICTION_RANGE[0] - rule.floor) * (rule.rate > 0)).clamp_(
+        max=FRICTION_RANGE[1] - rule.floor
+    )
 
 
 def _reflect(

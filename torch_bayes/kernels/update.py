@@ -24,6 +24,7 @@ class Rule(NamedTuple):
 
     With momentum it is γ - floor, and retain is (2 - γ)/(2 + γ). With p just after its kick, and
     k = (2·p/(2 + γ))² + noise²·(4 + γ)/8, γ ← γ + rate·(coldness·k - 1) within ``FRICTION_RANGE``.
+    At rate 0 it stays at floor or above, since nothing would bring back one that drives the chain.
     """
 
     kick: Coefficient

@@ -54,7 +54,7 @@ class Chains:
     def advance(self, count: int) -> None:
         """Take ``count`` steps. A Gibbs step comes after any draw, as it does under ``collect``."""
         taken = self.steps_taken
-        is_due = taken and taken % self.template.gibbs_every == 0 and not self._is_exploring()
+        is_due = taken and taken % self.template.gibbs_every == 0 and not self._has_just_explored()
         if self.hierarchy is not None and is_due:
             for lost in self.hierarchy.step(self.own_tensors):
                 for stack in self.weights.values():
@@ -99,7 +99,7 @@ class Chains:
     def _take(self, count: int) -> None:
         raise NotImplementedError
 
-    def _is_exploring(self) -> bool:
+    def _has_just_explored(self) -> bool:
         return False
 
     def _follow_hierarchy(self) -> None:

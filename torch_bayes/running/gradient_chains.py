@@ -97,8 +97,8 @@ class GradientChains(Chains):
             self.steps_taken += block.steps
         self._draw_weight = planned.draw_weights[-1]
 
-    def _is_exploring(self) -> bool:
-        return self.sampler.exploring
+    def _has_just_explored(self) -> bool:
+        return self.sampler.explored
 
     def _follow_hierarchy(self) -> None:
         """A group has one weight decay, so each chain's own goes into its gradient instead."""

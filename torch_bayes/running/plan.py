@@ -32,6 +32,7 @@ def plan(
         weights.append(sampler.weight_at(step))
         if scheduler is not None:
             rules.append(sampler.rules())
+            sampler.note_phase()
             scheduler.step()
     table = torch.tensor(rules, dtype=torch.float64, device="cpu").repeat(count // len(rules), 1, 1)
     return Plan(torch.arange(taken + 1, taken + count + 1, device="cpu"), table, weights)

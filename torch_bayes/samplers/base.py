@@ -76,9 +76,9 @@ class Sampler(torch.optim.Optimizer):
         return 1.0
 
     @property
-    def exploring(self) -> bool:
-        """Whether ``tb.CyclicalSteps`` has turned the noise off."""
-        return any(group.get("exploring") for group in self.param_groups)
+    def explored(self) -> bool:
+        """Whether ``tb.CyclicalSteps`` had turned the noise off for the last step."""
+        return any(group.get("explored") for group in self.param_groups)
 
     @property
     def statistics(self) -> dict[str, Any]:

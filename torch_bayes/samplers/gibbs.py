@@ -79,7 +79,7 @@ class Gibbs:
         """Draw the precisions, and the noise if given the model's ``output`` on all the data."""
         chosen, first = self._groups(), self.sampler.param_groups[0]
         residuals = None if output is None and target is None else self.residuals(output, target)
-        if self.sampler.exploring:  # Weights at temperature 0 would give far too high precisions.
+        if self.sampler.explored:  # Weights at temperature 0 would give far too high precisions.
             return
         number = first.get("gibbs_steps", 0) + 1
         rng = np.random.default_rng(keyed_seed(first["seed"], first["chain"], "gibbs", number))

@@ -64,6 +64,7 @@ class CyclicalSteps(LRScheduler):
 
     While r < ``exploration`` the sampler runs at temperature 0, nothing is collected, and Gibbs
     steps rest. Each mode gets as many draws as cycles end in it, which need not match its mass.
+    The first cycle explores from the moment that this is built, in ``SequentialLR`` too.
 
     Args:
         optimizer: ``tb.SGLD``, ``tb.SGHMC``, ``tb.PSGLD`` or ``tb.SGNHT``.
@@ -108,6 +109,7 @@ class CyclicalSteps(LRScheduler):
         super().step(epoch)
         for group in self.optimizer.param_groups:
             group["exploring"] = self._progress() < self.exploration
+            group.setdefault("explored", group["exploring"])
 
     def get_lr(self) -> list[float | Tensor]:
         factor = (1 + math.cos(math.pi * self._progress())) / 2

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..batches import Batch, Forward, as_batch, call_model, device_of
 from ..checks import check_fits
 from ..likelihoods import Likelihood, checked_likelihood
+from ..samples import batch_norm
 from ..samples.snapshots import Snapshot, Subject
 from ..targets import IGNORED
 
@@ -36,8 +37,12 @@ def per_example_closure(
     subject, whole = Subject(model, checked_likelihood(likelihood)), as_batch(batch)
     if not isinstance(whole.targets, Tensor):
         raise ValueError('The batch needs targets: give (x, y), or a mapping with "labels".')
-    if any(m.training and getattr(m, "track_running_stats", False) for m in model.modules()):
-        raise ValueError("BatchNorm in train mode ties the examples together: call model.eval().")
+    norms = (layer for layer in model.modules() if isinstance(layer, batch_norm.KINDS))
+    if any(layer.training or not layer.track_running_stats for layer in norms):
+        raise ValueError(
+            "BatchNorm in train mode, or without running statistics, ties the examples together. "
+            "Let it track them, and call model.eval()."
+        )
     whole, slots = whole.to(device_of(model)), subject.slots()
     params = {name: p for name, p in model.named_parameters(prefix="model") if p.requires_grad}
 
@@ -58,8 +63,15 @@ def per_example_closure(
         each = torch.func.vmap(
             torch.func.grad_and_value(one_loss), (None, 0), randomness="different"
         )
-        grads, losses = each({name: param.detach() for name, param in params.items()}, places)
-        shares = _shares(whole.targets).to(losses)
+        shares = _shares(whole.targets)
+        try:
+            grads, losses = each({name: param.detach() for name, param in params.items()}, places)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # vmap lacks recurrent and sparse layers: the step must loop.
+            losses = torch.stack([loss_of(whole.rows(place[None])) for place in places])
+            return losses * shares.to(losses)
+        shares = shares.to(losses)
         for name, param in params.items():
             setattr(param, "grad_sample", grads[name] * shares.view(-1, *[1] * param.ndim))  # noqa: B010
         return losses * shares

@@ -58,7 +58,9 @@ class StochasticGradientSampler(Sampler):
 
     def weight_at(self, step: int) -> float:
         """``draw_weight`` after that step, if it is taken with the present settings."""
-        return 0.0 if self.exploring else max(map(groups.learning_rate, self.param_groups))
+        if any(group.get("exploring") for group in self.param_groups):
+            return 0.0
+        return max(map(groups.learning_rate, self.param_groups))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -101,6 +103,12 @@ class StochasticGradientSampler(Sampler):
         """
         self._apply(self._gather(rules, keys), step)
 
+    def note_phase(self) -> None:
+        """Remember whether this step explores, before a scheduler moves on to the next."""
+        for group in self.param_groups:
+            if "exploring" in group:
+                group["explored"] = group["exploring"]
+
     def set_steps_taken(self, count: int) -> None:
         """Record the steps that ``move`` has made."""
         for state in self.state.values():
@@ -126,6 +134,7 @@ class StochasticGradientSampler(Sampler):
         self._meet_ranks(with_gradients=True)
         step = self._count_step(count_on, moves[0].param.is_cuda)
         finite = self._apply(moves, step)
+        self.note_phase()
         for move in moves:
             move.state["step"] = step
         if finite:

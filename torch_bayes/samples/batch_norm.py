@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..batches import tensors_in
 
-_KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class _Pool:
@@ -39,7 +39,7 @@ class _Pool:
 
 
 def layers_of(model: nn.Module) -> list[Any]:
-    layers = [m for m in model.modules() if isinstance(m, _KINDS) and m.track_running_stats]
+    layers = [m for m in model.modules() if isinstance(m, KINDS) and m.track_running_stats]
     if not layers:
         raise ValueError("The model has no BatchNorm layer that keeps running statistics.")
     return layers
