@@ -58,8 +58,10 @@ def assert_same_run(actual, expected):
         ({}, (X, Y), 5),
         ({"optimizer": torch.optim.SGD}, list(zip(X.split(6), Y.split(6), strict=True)), None),
         ({"likelihood": tb.Gaussian([1.0, 2.0]), "outputs": 4}, (X, X[:, :2]), None),
+        ({"epistemic": True, "outputs": 3}, (X, Y), 5),
+        ({"epistemic": True, "likelihood": tb.Gaussian(1.0), "outputs": 6}, (X, X[:, :2]), None),
     ],
-    ids=["minibatches", "a short last batch", "regression"],
+    ids=["minibatches", "a short last batch", "regression", "information", "epistemic variance"],
 )
 def test_blocks_take_the_steps_that_are_taken_one_by_one(
     no_compiler, device, options, data, batch_size

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import warnings
@@ -18,8 +19,8 @@ from ..batches import Batch, Forward, as_batch, call_model, device_of, evaluatin
 from ..checks import DivergenceError, all_finite, as_count, as_seed, divergence_message
 from ..feed import Feed
 from ..likelihoods import Likelihood
-from ..predicting import predict
-from ..prediction import Prediction, summary
+from ..predicting import concatenate, join, over_batches
+from ..prediction import GaussianMixture, Prediction, summary
 from ..randomness import seeded
 from ..running.compiling import Level, fall_back, level_for
 from ..running.minibatches import on_device, peek
@@ -28,7 +29,7 @@ from ..samples.collecting import Thinning
 from .blocks import Student, plain_attributes, trained_by, why_not_in_blocks
 from .fitting import BlockFitter
 from .inputs import STATELESS, TRACEABLE, UnlabelledInputs
-from .objectives import cross_entropy, student_likelihood
+from .objectives import student_likelihood, student_loss
 from .teachers import ChainTeacher, Posterior, PosteriorTeacher, Teacher
 
 StudentInputs = Callable[[Any], Any]
@@ -46,12 +47,19 @@ class Distiller:
     A regression student outputs D means m and then D log variances s. It stays a plain
     ``nn.Module``, to be deployed without this library.
 
+    With ``epistemic``, one more output r for each softmax, Bernoulli logit or mean comes last.
+    ``mutual_information`` is σ(r)·entropy, or ``epistemic_variance`` σ(r)·exp(s). The loss gains
+
+        classification   −KL(p ‖ q)·log σ(r) − H(p)·log σ(−r)
+        regression       −exp(−s)·((f − m)²·log σ(r) + noise variance·log σ(−r))
+
     Args:
         teacher: The network that ``sampler`` moves.
         sampler: Such as ``tb.SGLD``.
         student: The network to train.
         student_optimizer: An optimizer over its parameters that needs no closure.
         likelihood: The teacher's likelihood.
+        epistemic: Whether the student also learns the share of its uncertainty that is epistemic.
         student_inputs: A callable from a batch of training inputs to the student's, such as
             ``tb.MixedPairs()``, or unlabelled data. None uses the training inputs.
         burn_in: Sampler steps before the student starts.
@@ -79,7 +87,9 @@ class Distiller:
         >>> len(distiller.history["student_loss"]), distiller.predict(x).variance.shape
         (80, torch.Size([40, 1]))
 
-    Korattikara, Rathod, Murphy and Welling (2015), "Bayesian dark knowledge".
+    Korattikara, Rathod, Murphy and Welling (2015), "Bayesian dark knowledge". Vadera, Jalaian and
+    Marlin (2020), "Generalized Bayesian posterior expectation distillation for deep neural
+    networks".
     """
 
     def __init__(
@@ -90,6 +100,7 @@ class Distiller:
         student_optimizer: Optimizer,
         *,
         likelihood: Likelihood,
+        epistemic: bool = False,
         student_inputs: StudentInputs | Tensor | None = None,
         burn_in: int = 0,
         every: int = 1,
@@ -108,6 +119,7 @@ class Distiller:
         self._set_up(
             chain, student, student_optimizer, student_inputs, student_scheduler, seed, forward
         )
+        self.student_likelihood = student_likelihood(likelihood, epistemic)
 
     @classmethod
     def from_posterior(
@@ -116,6 +128,7 @@ class Distiller:
         student: nn.Module,
         student_optimizer: Optimizer,
         *,
+        epistemic: bool = False,
         student_inputs: StudentInputs | Tensor | None = None,
         draws: int | None = 8,
         student_scheduler: LRScheduler | None = None,
@@ -129,10 +142,12 @@ class Distiller:
         the constructor's.
         """
         draws = None if draws is None else as_count("draws", draws, least=1)
-        teacher, self = PosteriorTeacher(samples_or_laplace, draws, forward), cls.__new__(cls)
+        teacher = PosteriorTeacher(samples_or_laplace, draws, forward, epistemic)
+        self = cls.__new__(cls)
         self._set_up(
             teacher, student, student_optimizer, student_inputs, student_scheduler, seed, forward
         )
+        self.student_likelihood = student_likelihood(teacher.likelihood, epistemic)
         return self
 
     def _set_up(
@@ -156,7 +171,6 @@ class Distiller:
         self.student_inputs = (
             inputs if inputs is None or callable(inputs) else UnlabelledInputs(inputs)
         )
-        self.student_likelihood = student_likelihood(teacher.likelihood)
         self.history: dict[str, list[float]] = {"teacher_loss": [], "student_loss": []}
         self.steps_taken = 0
         self._teacher, self._forward, self._feed = teacher, forward, Feed(as_seed(seed))
@@ -246,21 +260,19 @@ class Distiller:
         joint: bool = False,
         batch_size: int | None = None,
     ) -> Prediction:
-        """The student's prediction, as by ``tb.predict``. Its uncertainty is the total one."""
+        """The student's prediction, as by ``tb.predict``. ``epistemic`` splits its uncertainty."""
         if not self.history["student_loss"]:
             warnings.warn(
                 "The student has not taken a step yet: fit for more than burn_in steps.",
                 stacklevel=2,
             )
-        return predict(
-            self.student,
-            x,
-            self.student_likelihood,
-            differentiable=differentiable,
-            joint=joint,
-            batch_size=batch_size,
-            forward=self._forward,
-        )
+        run = functools.partial(call_model, self.student, forward=self._forward)
+        output = concatenate(over_batches(run, self.student, x, batch_size, differentiable), 0)
+        with torch.set_grad_enabled(differentiable):
+            prediction = self.student_likelihood.predictive(output)
+        # Joining refuses joint classes, but would merge the two parts of a regression's variance.
+        is_regression = isinstance(prediction, GaussianMixture)
+        return prediction if is_regression else join([prediction], joint=joint)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a run needs to resume exactly: networks, optimizers and position."""
@@ -338,7 +350,7 @@ class Distiller:
 
     def _student_loss(self, inputs: Any, target: Prediction) -> Tensor:
         output = call_model(self.student, self._on_device(inputs), self._forward)
-        return cross_entropy(target, output, self.student_likelihood)
+        return student_loss(target, output, self.student_likelihood)
 
     def _on_device(self, inputs: Any) -> Any:
         return Batch(inputs, None).to(device_of(self.student)).inputs

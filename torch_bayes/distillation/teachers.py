@@ -8,7 +8,7 @@ from ..batches import Batch, Forward, call_model, device_of
 from ..infinite import InfiniteNetwork
 from ..likelihoods import Likelihood, checked_likelihood
 from ..predicting import predict
-from ..prediction import Prediction
+from ..prediction import GaussianMixture, Prediction
 from ..samplers import Sampler
 from ..samples import Samples
 from ..samples.collecting import Thinning
@@ -78,13 +78,15 @@ class ChainTeacher:
 
 
 class PosteriorTeacher:
-    def __init__(self, posterior: Posterior, draws: int | None, forward: Forward | None) -> None:
+    def __init__(
+        self, posterior: Posterior, draws: int | None, forward: Forward | None, epistemic: bool
+    ) -> None:
         if not hasattr(posterior, "predict") or getattr(posterior, "likelihood", None) is None:
             raise ValueError(
                 "from_posterior needs a posterior that has a likelihood, such as "
                 "tb.Samples(model, tb.Categorical()), or a tb.InfiniteNetwork after its fit."
             )
-        self.posterior, self.draws = posterior, draws
+        self.posterior, self.draws, self.epistemic = posterior, draws, epistemic
         self.likelihood = checked_likelihood(posterior.likelihood)
         # A process has read its network already, and runs none.
         is_plain = forward is None or isinstance(posterior, InfiniteNetwork)
@@ -97,5 +99,18 @@ class PosteriorTeacher:
     def predict(self, inputs: Any) -> Prediction:
         posterior = self.posterior
         if isinstance(posterior, Samples) and self.draws and len(posterior) > self.draws:
-            posterior = posterior.subset(self.draws)
-        return posterior.predict((inputs, None), **self.options)
+            return posterior.subset(self.draws).predict((inputs, None), **self.options)
+        prediction = posterior.predict((inputs, None), **self.options)
+        if self.epistemic:
+            _check_disagreement(prediction)
+        return prediction
+
+
+def _check_disagreement(whole: Prediction) -> None:
+    """A whole posterior that lacks it would pass for a single draw, and teach that it is zero."""
+    name = "epistemic_variance" if isinstance(whole, GaussianMixture) else "mutual_information"
+    if not hasattr(whole, name):
+        raise ValueError(
+            f"epistemic=True needs the teacher's {name}, but its predict(x) gives none. Distil "
+            "Samples that hold two draws or more, such as laplace.sample(100)."
+        )
