@@ -51,7 +51,7 @@ class Distiller:
     ``mutual_information`` is σ(r)·entropy, or ``epistemic_variance`` σ(r)·exp(s). The loss gains
 
         classification   −KL(p ‖ q)·log σ(r) − H(p)·log σ(−r)
-        regression       −exp(−s)·((f − m)²·log σ(r) + noise variance·log σ(−r))
+        regression       ½·exp(−s)·((f − m)²·exp(−r) + noise variance·r)
 
     Args:
         teacher: The network that ``sampler`` moves.

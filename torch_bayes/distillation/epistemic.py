@@ -6,14 +6,14 @@ Its uncertainty has two parts, and a single draw gives an unbiased estimate of e
     classification   KL(p ‖ q)         H(p)              for the draw's p and the student's q
     regression       (f − m)²          noise variance    for the draw's f and the student's m
 
-The loss −d·log σ(r) − a·log σ(−r) is linear in both, so its mean over draws is least where σ(r) is
+Each loss here is linear in d and a, and its mean over draws is least where the share σ(r) is
 E[d] / (E[d] + E[a]). Once the student has the teacher's average, E[d] is the mutual information or
 the epistemic variance. Until then the student's own error adds to it.
 """
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import softplus
 
 from ..gaussian_prediction import GaussianPrediction
 from ..likelihoods import Bernoulli, HeteroscedasticGaussian, Likelihood
@@ -43,15 +43,14 @@ class EpistemicShare(Likelihood):
         return ClassPrediction(total.log_probs, total.entropy * (-logits).sigmoid().squeeze(-1))
 
     def share_loss(self, teacher: Prediction, output: Tensor) -> Tensor:
-        """−d·log σ(r) − a·log σ(−r), whose gradient goes to r alone."""
+        """What the student minimises besides the cross-entropy. Its gradient goes to r alone."""
         self._check_shape(teacher, output)
         first, logits = self.split(output)
         # Detached, or the student would bend its prediction to suit its shares.
-        disagreement, noise = _parts(teacher, self.plain.predictive(first.detach()))
-        logits = logits.reshape(noise.shape)
-        losses = disagreement * functional.softplus(-logits) + noise * functional.softplus(logits)
-        # Reduced as the cross-entropy is, so that the balance of the two ignores the shape.
-        return (losses.sum(-1) if isinstance(teacher, GaussianMixture) else losses).mean()
+        student = self.plain.predictive(first.detach())
+        if isinstance(teacher, GaussianMixture):
+            return _regression_share_loss(teacher, student, logits)
+        return _class_share_loss(teacher, student, logits.squeeze(-1))
 
     def split(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """A plain student's outputs, and the shares' logits."""
@@ -82,21 +81,24 @@ class EpistemicShare(Likelihood):
             )
 
 
-def _parts(teacher: Prediction, student: Prediction) -> tuple[Tensor, Tensor]:
-    """The disagreement with the student and the noise, averaged over the teacher's draws."""
+def _class_share_loss(teacher: Prediction, student: Prediction, logits: Tensor) -> Tensor:
+    """−d·log σ(r) − a·log σ(−r). It is in nats, like the cross-entropy."""
     # A single draw has no spread of its own: all of its disagreement is with the student.
-    if isinstance(teacher, GaussianMixture):
-        mean, variance = (each.to(student.mean.device) for each in (teacher.mean, teacher.variance))
-        spread = getattr(teacher, "epistemic_variance", torch.zeros_like(mean)).to(mean.device)
-        disagreement, noise = (mean - student.mean).square() + spread, variance - spread
-        # In units of the student's variance, so that the targets' own units drop out.
-        return disagreement / student.variance, noise.clamp(min=0) / student.variance
+    spread = getattr(teacher, "mutual_information", 0)
+    probs, noise = teacher.probs.to(logits.device), (teacher.entropy - spread).to(logits.device)
+    total = -(probs * student.log_probs.where(probs != 0, 0)).sum(-1)
+    disagreement = (total - noise).clamp(min=0)
+    return (disagreement * softplus(-logits) + noise * softplus(logits)).mean()
 
-    log_probs = student.log_probs
-    probs, entropy = (each.to(log_probs.device) for each in (teacher.probs, teacher.entropy))
-    spread = getattr(teacher, "mutual_information", torch.zeros_like(entropy)).to(probs.device)
-    divergence = -(probs * log_probs.where(probs != 0, 0)).sum(-1) - entropy
-    return divergence.clamp(min=0) + spread, entropy - spread
+
+def _regression_share_loss(teacher: Prediction, student: Prediction, logits: Tensor) -> Tensor:
+    """½·exp(−s)·(d·exp(−r) + a·r). It heeds relative error, as noise often dwarfs the rest."""
+    spread = getattr(teacher, "epistemic_variance", 0)
+    squared_error = (teacher.mean - student.mean.to(teacher.mean.device)).square()
+    disagreement = (squared_error + spread).to(logits.device)
+    noise = (teacher.variance - spread).clamp(min=0).to(logits.device)
+    losses = (disagreement * (-logits).exp() + noise * logits) / student.variance
+    return 0.5 * losses.sum(-1).mean()
 
 
 class _Regression(GaussianPrediction):
