@@ -17,12 +17,14 @@ from . import (
     priors,
     robot_arm,
     toy_classification,
+    unfamiliar,
 )
 from .errors import UsageError
 
 RECIPES = {
     "mnist": mnist,
     "laplace": laplace,
+    "unfamiliar": unfamiliar,
     "finetune": finetune,
     "robot-arm": robot_arm,
     "cubic": cubic,

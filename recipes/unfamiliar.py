@@ -66,7 +66,7 @@ def run(flags: dict[str, Any]) -> None:
     except tb.DivergenceError as error:
         raise UsageError("Training diverged. Try another --seed.") from error
 
-    results = {name: scores(*pair, test.labels.to(device)) for name, pair in predictions.items()}
+    results = {name: scores(pair, test.labels.to(device)) for name, pair in predictions.items()}
     print(f"\nAUROC is for telling {unfamiliar_name} from the digits.")
     print(f"{'':18}{'error':>7}{'log-likelihood':>16}{'AUROC by entropy':>18}{'by MI':>7}")
     for name, result in results.items():
@@ -146,7 +146,8 @@ def digits_mixtures_and_blots(images: Tensor) -> Tensor:
     return torch.cat([digits, tb.MixedPairs(0.1)(mixed), blotted])
 
 
-def scores(digits: tb.Prediction, unfamiliar: tb.Prediction, labels: Tensor) -> dict[str, Any]:
+def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, Any]:
+    digits, unfamiliar = predictions
     result: dict[str, Any] = score(digits, labels)
     for kind in ("entropy", "mutual_information"):
         result[f"auroc_{kind}"] = result[f"mean_{kind}"] = None

@@ -90,7 +90,7 @@ class PosteriorTeacher:
         self.likelihood = checked_likelihood(posterior.likelihood)
         # A process has read its network already, and runs none.
         is_plain = forward is None or isinstance(posterior, InfiniteNetwork)
-        self.options = {} if is_plain else {"forward": forward}
+        self.options: dict[str, Any] = {} if is_plain else {"forward": forward}
         self.parts: dict[str, Any] = {}
 
     def advance(self, batch: Batch) -> tuple[float | None, bool]:
