@@ -1,0 +1,137 @@
+"""The model that the samplers share: a network, its noise, and Neal's hierarchical prior."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Gamma
+
+import torch_bayes as tb
+
+HIDDEN = 50
+DEGREES = 8  # Of the noise's Student t distribution.
+LEAST_LOG_VARIANCE = 2 * math.log(1e-3)  # Or a target without noise would have no posterior.
+# Each precision is Gamma(SHAPE, rate). The noise's is large: it is even until the data say not.
+SHAPE, RATES = 3.0, {"hidden": 1.0, "mean": 0.5, "noise": 0.005}
+_OFFSET_PRECISION = 0.01
+
+Data = tuple[Tensor, Tensor]
+Weights = dict[str, Tensor]
+
+
+class Networks(nn.Module):
+    """Independent networks of one tanh layer, side by side, so that chains share each operation.
+
+    For each row the output holds every network's mean, and then the log of its noise's squared
+    scale, as ``tb.HeteroscedasticGaussian`` has them.
+    """
+
+    def __init__(self, inputs: int, count: int = 1) -> None:
+        super().__init__()
+
+        def uniform(reach: float, *shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(count, *shape).uniform_(-reach, reach))
+
+        self.hidden = uniform(3 / inputs**0.5, HIDDEN, inputs + 1)  # The last column is the bias.
+        self.mean, self.mean_offset = uniform(HIDDEN**-0.5, 1, HIDDEN), uniform(0, 1, 1)
+        self.noise, self.noise_offset = uniform(0, 1, HIDDEN), uniform(0, 1, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        sums = self.hidden.flatten(0, 1) @ nn.functional.pad(x, (0, 1), value=1.0).T
+        units = sums.tanh().view(-1, HIDDEN, len(x))
+        heads = torch.cat([self.mean, self.noise], 1)
+        offsets = torch.cat([self.mean_offset, self.noise_offset], 1)
+        return offsets.baddbmm(heads, units).transpose(0, 1).flatten(0, 1).T
+
+    def each(self) -> list[Weights]:
+        """Copies of the weights, as state dicts for a single network."""
+        stacks = self.state_dict().items()
+        return [{name: s[[index]] for name, s in stacks} for index in range(len(self.hidden))]
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each network has its own precisions, and one for each input, so useless inputs fade."""
+        count, _, columns = self.hidden.shape
+        groups = [
+            {
+                "layer": layer,
+                "params": [self.get_parameter(layer)],
+                "prior_precision": torch.ones(count, 1, columns if layer == "hidden" else 1),
+                "gibbs": (SHAPE, rate),
+            }
+            for layer, rate in RATES.items()
+        ]
+        fixed = {"prior_precision": _OFFSET_PRECISION, "gibbs": False}
+        return [
+            *groups,
+            {"layer": "mean", "params": [self.mean_offset], **fixed},
+            {"layer": "noise", "params": [self.noise_offset], **fixed},
+        ]
+
+
+class StudentNoise(tb.Likelihood):
+    """Heavy tails, so that a few wild rows neither bend the fit nor widen every interval.
+
+    With ν degrees of freedom, loss = ½·(s + (ν + 1)·log(1 + e^−s·(y − m)²/ν)), up to a constant.
+    It is summed over the networks, so each has the gradient that it would have alone.
+    """
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        mean, log_variance = output.chunk(2, -1)
+        log_variance = log_variance.clamp(min=LEAST_LOG_VARIANCE)
+        squares = (target - mean).square() / (DEGREES * log_variance.exp())
+        return log_variance.add(squares.log1p(), alpha=DEGREES + 1).sum() / (2 * len(target))
+
+
+class _Floored(tb.HeteroscedasticGaussian):
+    """The noise of one component of a Student t: floored as in training, and then widened."""
+
+    widening: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("widening", torch.zeros(()))
+
+    def predictive(self, output: Tensor) -> tb.Prediction:
+        mean, log_variance = self.split(output)
+        log_variance = log_variance.clamp(min=LEAST_LOG_VARIANCE) + self.widening
+        return super().predictive(torch.cat([mean, log_variance], -1))
+
+
+def as_gaussian_mixture(draws: list[Weights]) -> tb.Samples:
+    """Student's t is a Gaussian whose precision has a factor τ ~ Gamma(ν/2, ν/2).
+
+    So each draw becomes eight Gaussian ones on a grid of log τ, and the library's intervals and
+    distiller apply. Out to 12 scales, that is within 2% of the t's density.
+    """
+    grid = torch.linspace(-3.8, 1.1, 8)
+    shares = (Gamma(DEGREES / 2, DEGREES / 2).log_prob(grid.exp()) + grid).softmax(0)
+    network, likelihood = Networks(draws[0]["hidden"].shape[-1] - 1), _Floored()
+    samples = tb.Samples(network, likelihood)
+    for draw in draws:
+        network.load_state_dict(draw)
+        for log_factor, share in zip(grid.tolist(), shares.tolist(), strict=True):
+            likelihood.widening.fill_(-log_factor)
+            samples.add(weight=share)
+    return samples
+
+
+def stable_lrs(networks: Networks, data: Data, stride: float) -> dict[str, float]:
+    """For each layer, ``stride`` over the loss's curvature, with room left for the prior's.
+
+    A row's mean squared gradient estimates the Hessian's trace, which bounds its eigenvalues.
+    """
+
+    def loss(weights: Weights, x: Tensor, y: Tensor) -> Tensor:
+        return StudentNoise().loss(torch.func.functional_call(networks, weights, x[None]), y[None])
+
+    (x, y), rows = data, torch.randperm(len(data[0]))[:1000]
+    by_row = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+    traces = dict.fromkeys(RATES, 0.0)
+    for weights in networks.each():
+        grads = by_row(weights, x[rows], y[rows])
+        for layer in RATES:
+            total = sum(g.square().sum() for name, g in grads.items() if name.startswith(layer))
+            traces[layer] = max(traces[layer], float(total) / len(rows))
+    stiffest = {layer: (SHAPE + HIDDEN / 2) / rate for layer, rate in RATES.items()}
+    return {layer: 1 / (traces[layer] / stride + stiffest[layer] / len(x)) for layer in RATES}
