@@ -15,6 +15,7 @@ from . import (
     laplace,
     mnist,
     priors,
+    regression,
     robot_arm,
     toy_classification,
 )
@@ -22,6 +23,7 @@ from .errors import UsageError
 
 RECIPES = {
     "mnist": mnist,
+    "regression": regression,
     "laplace": laplace,
     "finetune": finetune,
     "robot-arm": robot_arm,
@@ -31,7 +33,7 @@ RECIPES = {
     "priors": priors,
     "gp-vs-network": gp_vs_network,
 }
-_EXTRAS = ("matplotlib", "mlxtend", "sklearn")
+_EXTRAS = ("charset_normalizer", "matplotlib", "mlxtend", "sklearn")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -71,8 +71,8 @@ def _cycles(plan: Plan, networks: Networks, data: Data, effort: float) -> Iterat
     sampler = plan.sampler(networks.param_groups(), 1.0, num_data=len(x))
     gibbs, batches = tb.Gibbs(sampler), _minibatches(len(x), plan.batch_size)
     drawn_at = set(torch.linspace(0.45 * steps, steps - 1, _DRAWS_A_CYCLE).int().tolist())
-    # Minibatches heat a chain in proportion to lr × rows, so a large table takes shorter steps.
-    stride = plan.stride * min(1, 1000 / len(x))
+    # Minibatches heat a chain more, the more rows there are, so a large table takes shorter steps.
+    stride = plan.stride * min(1, 1000 / len(x)) ** 0.5
     # The first cycle is gentle, as the curvature grows manyfold while a fresh network learns.
     for peak in itertools.chain([0.1], itertools.repeat(1.0)):
         lrs, draws = stable_lrs(networks, data, stride), []

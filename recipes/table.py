@@ -14,7 +14,7 @@ from .table_file import Column, Sheet
 LEAST_ROWS, MOST_INPUTS, MOST_CATEGORIES, MOST_VALUES = 10, 500, 100, 10_000_000
 _LARGEST = 1e100  # Its square must fit in float64.
 _MARKS = {".": "point", ",": "comma"}
-_DATE_OR_MEASURE = re.compile(r"\d+([-/.])\w+\1\d+.*|\d+:\d\d.*|[-+]?[\d.,]+ [^\d\s]+|\([\d.,]+\)")
+_DATE_OR_MEASURE = re.compile(r"\d+([-/.])\w+\1\d+.*|\d+:\d\d.*|[-+]?[\d.,]+ [^\d\s]+")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 _OR_IGNORE = "or leave the column out with --ignore."
 
@@ -31,19 +31,21 @@ class Feature:
     def width(self) -> int:
         return len(self.categories) if len(self.categories) > 2 else 1
 
+    def listed(self) -> str:
+        more = f" and {len(self.categories) - 10} more" if self.categories[10:] else ""
+        return ", ".join(map(shown, self.categories[:10])) + more
+
     def encode(self, column: Column, mark: str) -> Tensor:
         """In float64, shaped (rows, width)."""
         if not self.categories:
             return _values(column, mark, self.unit).unsqueeze(1)
-        codes = {folded(name): code for code, name in enumerate(self.categories)}
         exact = {name: code for code, name in enumerate(self.categories)}
-        codes = exact | codes if len(codes) == len(exact) else exact
-        found = [exact.get(cell, codes.get(folded(cell), -1)) for cell in column.cells]
+        loose = {folded(name): code for name, code in exact.items()}
+        loose = loose if len(loose) == len(exact) else {}  # Here case tells categories apart.
+        found = [exact.get(cell, loose.get(folded(cell), -1)) for cell in column.cells]
         if -1 in found:
-            cell, known = column.cells[found.index(-1)], ", ".join(map(shown, self.categories[:10]))
-            raise column.error(
-                found.index(-1), f"{shown(cell)} is not among the training categories: {known}."
-            )
+            cell = shown(column.cells[index := found.index(-1)])
+            raise column.error(index, f"{cell} is not among the categories. Use one of {self.listed()}.")
         one_hot = torch.eye(len(self.categories), dtype=torch.float64)[found]
         return one_hot[:, -self.width :]
 
@@ -92,7 +94,7 @@ def as_table(
             continue
         kept[feature] = values
         if feature.categories:
-            notes.append(f"Column {shown(feature.name)} has {len(feature.categories)} categories.")
+            notes.append(f"Column {shown(feature.name)} has the categories {feature.listed()}.")
     if not kept:
         raise UsageError(f"{sheet.path} needs a column that varies, besides {shown(goal.name)}.")
     return Table(torch.cat(list(kept.values()), 1), y, goal.name, list(kept), notes)

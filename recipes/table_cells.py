@@ -16,6 +16,8 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 _SPELLINGS = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
+_SPELLINGS |= str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
+_IN_ACCOUNTS = re.compile(r"\A\(([^-+]+)\)\Z|\A([^-+]+)-\Z")  # (1.5) and 1.5- are negative.
 
 
 class Number(NamedTuple):
@@ -28,7 +30,7 @@ class Number(NamedTuple):
 def as_number(text: str) -> Number | None:
     if _PLAIN.fullmatch(text):
         return Number(dict.fromkeys(_NUMBERS, float(text)))
-    parts = _WITH_UNIT.fullmatch(text.translate(_SPELLINGS))
+    parts = _WITH_UNIT.fullmatch(_IN_ACCOUNTS.sub(r"-\1\2", text.translate(_SPELLINGS)))
     assert parts is not None  # Every part of it may be empty.
     sign, before, digits, after = parts.groups()
     values = {

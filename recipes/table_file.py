@@ -90,7 +90,9 @@ def read_text(path: Path) -> str:
     matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=float("inf"))
     match = min(matches, key=lambda each: "utf_8" not in each.could_be_from_charset, default=None)
     if match is None or "\0" in (text := str(match)):
-        raise UsageError(f"{path} is not a text file. In a spreadsheet, save it as CSV UTF-8.")
+        raise UsageError(
+            f"{path} is not a text file, or has NUL bytes. In a spreadsheet, save it as CSV UTF-8."
+        )
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
 
 

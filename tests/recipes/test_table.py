@@ -70,6 +70,8 @@ SAVED = {
     "pandas' index": with_column("", map(str, range(12))),
     "a constant": with_column("year", ["2024"] * 12),
     "a constant date": with_column("day", ["2024-05-01"] * 12),
+    "accountants' negatives": text().replace("-2.5", "(2.5)").replace("-1.5", "1.5-"),
+    "full-width digits": text().replace("1000.0", "１０００．０"),
     "minus signs": text().replace("-", "−"),
 }
 
