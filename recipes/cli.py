@@ -18,6 +18,7 @@ from . import (
     mixture,
     mnist,
     priors,
+    regression,
     robot_arm,
     toy_classification,
     unfamiliar,
@@ -26,6 +27,7 @@ from .errors import UsageError
 
 RECIPES = {
     "mnist": mnist,
+    "regression": regression,
     "laplace": laplace,
     "unfamiliar": unfamiliar,
     "finetune": finetune,
@@ -39,7 +41,7 @@ RECIPES = {
     "priors": priors,
     "gp-vs-network": gp_vs_network,
 }
-_EXTRAS = ("matplotlib", "mlxtend", "sklearn")
+_EXTRAS = ("charset_normalizer", "matplotlib", "mlxtend", "sklearn")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
