@@ -23,11 +23,11 @@ Trial = dict[str, Any]
 
 def score(prediction: tb.Prediction, y: Tensor, unit: float) -> dict[str, float]:
     """In the target's own units, of which ``unit`` make one of the prediction's."""
-    lower, upper = prediction.interval(LEVEL)
+    found = tb.score(prediction, y, level=LEVEL)
     return {
-        "rmse": unit * (prediction.mean - y).square().mean().sqrt().item(),
-        "log_likelihood": prediction.log_prob(y).mean().item() - math.log(unit),
-        "coverage": ((lower <= y) & (y <= upper)).double().mean().item(),
+        "rmse": unit * found["rmse"],
+        "log_likelihood": found["log_likelihood"] - math.log(unit),
+        "coverage": found["coverage"],
     }
 
 

@@ -45,7 +45,9 @@ class Feature:
         found = [exact.get(cell, loose.get(folded(cell), -1)) for cell in column.cells]
         if -1 in found:
             cell = shown(column.cells[index := found.index(-1)])
-            raise column.error(index, f"{cell} is not among the categories. Use one of {self.listed()}.")
+            raise column.error(
+                index, f"{cell} is not among the categories. Use one of {self.listed()}."
+            )
         one_hot = torch.eye(len(self.categories), dtype=torch.float64)[found]
         return one_hot[:, -self.width :]
 

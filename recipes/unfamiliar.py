@@ -153,16 +153,9 @@ def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, Any]:
         result[f"auroc_{kind}"] = result[f"mean_{kind}"] = None
         if hasattr(digits, kind):
             low, high = getattr(digits, kind), getattr(unfamiliar, kind)
-            result[f"auroc_{kind}"] = auroc(low, high)
+            result[f"auroc_{kind}"] = tb.auroc(low, high)
             result[f"mean_{kind}"] = {"digits": low.mean().item(), "unfamiliar": high.mean().item()}
     return result
-
-
-def auroc(familiar_scores: Tensor, unfamiliar_scores: Tensor) -> float:
-    from sklearn.metrics import roc_auc_score
-
-    both = torch.cat([familiar_scores, unfamiliar_scores]).cpu()
-    return float(roc_auc_score(torch.arange(len(both)) >= len(familiar_scores), both))
 
 
 def _row(name: str, result: dict[str, Any]) -> str:

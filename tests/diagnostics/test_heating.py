@@ -66,9 +66,7 @@ def test_a_loader_of_sorted_mappings_is_sampled_from_end_to_end():
     rows = [{"x": torch.ones(1), "labels": label} for label in y]
     loader, before = DataLoader(rows, 40, generator=torch.Generator()), torch.get_rng_state()
     own = loader.generator.get_state()
-    found = tb.sampling_threshold(
-        model, tb.Gaussian(1.0), loader, lr=1, batch_size=4000
-    )
+    found = tb.sampling_threshold(model, tb.Gaussian(1.0), loader, lr=1, batch_size=4000)
     assert found == pytest.approx(2, rel=4.5 / 50**0.5)  # Each of 50 batches has 0 or 4.
     assert_same_bits([torch.get_rng_state(), loader.generator.get_state()], [before, own])
 

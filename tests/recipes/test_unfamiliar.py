@@ -30,10 +30,6 @@ def test_each_method_is_scored_by_what_it_has(data, fashion, tmp_path, capsys):
             assert 0 < result["mean_mutual_information"][images] < entropy
 
 
-def test_the_auroc_is_the_chance_that_an_unfamiliar_score_is_higher():
-    assert unfamiliar.auroc(torch.tensor([0.0, 2.0]), torch.tensor([1.0, 3.0])) == 0.75
-
-
 def test_validating_never_reads_the_clothes_and_their_absence_is_told(data, fashion, capsys):
     fashion.write_bytes(b"unreadable")
     flags = {"data": data, "download": False}

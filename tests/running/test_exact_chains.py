@@ -118,6 +118,16 @@ def test_each_chain_adapts_and_accepts_as_it_would_alone(regress, traced, model,
     assert len(everything(samples)["step_size"].unique()) == 3
 
 
+def test_long_trajectories_taken_in_strides_end_where_single_steps_do(regress, model, monkeypatch):
+    def make(params, chain=0):
+        settings = COMMON | {"num_leapfrog": 22, "warmup": 0}
+        return tb.HMC(params, 0.02, prior_precision=2.0, chain=chain, **settings)
+
+    monkeypatch.setattr(torch, "compile", lambda traced, **options: traced)
+    samples = regress(model, sampler=make, steps=6, compile=True)
+    assert_same(samples, by_hand(model, lambda m, c: make(m.parameters(), c), 6), 1e-5)
+
+
 def test_groups_in_any_order_with_a_schedule_and_one_chain(regress, model):
     def make(model, chain=0):
         last = {"params": model[2].parameters(), "lr": 0.05}

@@ -20,6 +20,9 @@ from ..samples.collecting import next_draw
 from ..samples.snapshots import Subject
 from .teachers import ChainTeacher
 
+# Each block reads these afresh, so a change in them leaves a trace good.
+_PLANNED = ("params", "lr", "exploring", "explored")
+
 
 class Student(NamedTuple):
     model: nn.Module
@@ -56,7 +59,7 @@ def fingerprint(teacher: ChainTeacher, student: Student) -> list[Any]:
     parts += [buffer.tolist() for buffer in teacher.likelihood.buffers()]  # Copied to the device.
     for optimizer in (teacher.sampler, student.optimizer):
         for group in optimizer.param_groups:
-            settings = [value for name, value in group.items() if name not in ("params", "lr")]
+            settings = [value for name, value in group.items() if name not in _PLANNED]
             parts += map(_place, [*settings, *group["params"]])
         for state in optimizer.state.values():
             parts += [_place(value) for value in state.values() if isinstance(value, Tensor)]

@@ -18,6 +18,10 @@ from .compiling import Function, Level, fall_back, fastest, over_chains
 from .objective import Objective
 from .replay import Replay
 
+# On the CPU, calling a compiled function costs a fifth of a small network's step. So a long
+# trajectory goes several steps to a call, if the user has asked to compile whatever that takes.
+_STRIDE, _LONG = 5, 20
+
 
 class Trajectories:
     """The batch always has a row for every chain. One that asks for nothing repeats another's.
@@ -74,7 +78,6 @@ class Trajectories:
 
     def _follow(self, rows: list[Trajectory]) -> list[Any] | None:
         first = rows[0]
-        one_step = functools.partial(self._step, first.target.num_data)
         columns = (
             [row.point.position for row in rows],
             [cast(Tensor, row.point.grad) for row in rows],
@@ -84,13 +87,20 @@ class Trajectories:
         )
         lengths = first.momentum.new_tensor([row.step for row in rows])
         inputs = [*map(torch.stack, columns), lengths]
-        if (step := self._function(one_step, inputs, "step")) is None:
-            return None
+        is_unrolled = self.required and self.device.type == "cpu" and first.steps >= _LONG
+        strides, rest = divmod(first.steps, _STRIDE) if is_unrolled else (0, first.steps)
+        calls: list[Function] = []
+        for steps, count in ((_STRIDE, strides), (1, rest)):
+            if count:
+                some_steps = functools.partial(self._steps, steps, first.target.num_data)
+                if (function := self._function(some_steps, inputs, steps)) is None:
+                    return None
+                calls += [function] * count
 
         def trajectory(*tensors: Tensor) -> Sequence[Tensor]:
             state, fixed = list(tensors[:3]), tensors[3:]
-            for _ in range(first.steps):
-                *state, loss = step(*state, *fixed)
+            for call in calls:
+                *state, loss = call(*state, *fixed)
             return [*state, loss]
 
         if (results := self._run(trajectory, inputs, first.steps)) is None:
@@ -101,11 +111,14 @@ class Trajectories:
             for position, grad, end, loss in zip(*vectors, losses.tolist(), strict=True)
         ]
 
-    def _step(self, num_data: int, buffers: Snapshot, *tensors: Tensor) -> list[Tensor]:
+    def _steps(
+        self, count: int, num_data: int, buffers: Snapshot, *tensors: Tensor
+    ) -> list[Tensor]:
         position, grad, momentum, root, precisions, length = tensors
         potential = _Batched(functools.partial(self._evaluate, buffers), precisions, num_data)
-        start = Point(position, math.nan, grad)
-        end, momentum = leapfrog(potential, Metric(length * root), start, momentum, 1.0)
+        end, metric = Point(position, math.nan, grad), Metric(length * root)
+        for _ in range(count):
+            end, momentum = leapfrog(potential, metric, end, momentum, 1.0)
         return [end.position, cast(Tensor, end.grad), momentum, cast(Tensor, end.loss)]
 
     def _evaluate(self, buffers: Snapshot, position: Tensor) -> Point:
@@ -120,7 +133,7 @@ class Trajectories:
         return {name: part.view(like.shape).to(like.dtype) for (name, like), part in pairs}
 
     def _function(
-        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: str
+        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: str | int
     ) -> Function | None:
         """``one`` for all chains, as fast as the model allows; None if they must go in turn."""
         if kind not in self._functions:
