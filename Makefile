@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: mnist test test-slow lint benchmark gpu
+.PHONY: mnist test test-slow lint reference benchmark gpu
 
 # Flags go in ARGS: make mnist ARGS="--data data --download"
 mnist: $(READY)
@@ -18,6 +18,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(READY)
+	$(BIN)/python docs/index_api.py > docs/api.md
+	$(BIN)/pdoc --docformat google --output-directory build/reference torch_bayes
 
 benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
