@@ -23,6 +23,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _validation():
+    """A test that calls ``torch.compile`` leaves this off for those that follow."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def small_memory(monkeypatch):
     """A machine on which one result may take 100 kB."""

@@ -12,7 +12,7 @@ import torch_bayes as tb
 from architectures import CASES, Net
 from dense import LIKELIHOODS, STRUCTURES, Dense, assert_matches_dense, call, targets_for
 from support import needs_cuda
-from torch_bayes.laplace import blocks, covariances, linearisation, predictive
+from torch_bayes.laplace import blocks, covariances, linearisation
 from torch_bayes.laplace.structures import correlated, full
 
 every_structure = pytest.mark.parametrize("structure", STRUCTURES)
@@ -87,7 +87,7 @@ def test_named_subsets(subset, names):
 @pytest.mark.parametrize("case", ["linear", "conv, norms", "mixed sequence", "tied"])
 def test_results_do_not_depend_on_how_the_work_is_cut(case, likelihood, monkeypatch):
     monkeypatch.setattr(linearisation, "_BUDGET", {"cpu": 1})
-    for module in (blocks, correlated, covariances, full, predictive):
+    for module in (blocks, correlated, covariances, full):
         monkeypatch.setattr(module, "SLICE", 8)
     check(CASES[case], likelihood)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, assert_within_error, fixed_data, mlp, needs_cuda
-from torch_bayes.running import minibatches, replay
+from torch_bayes.running import compiling, minibatches, replay
 from torch_bayes.running.shuffling import Shuffle
 
 X, Y = fixed_data()
@@ -235,6 +235,19 @@ def test_a_model_that_counts_in_python_is_not_traced(run, traced, values):
     calls = iter(values)
     with pytest.warns(UserWarning, match="does not do the same at each call"):
         run(Wrapped(lambda net, x: net(x) + next(calls)), chains=1)
+
+
+def test_compiling_leaves_the_validation_of_distributions_on(monkeypatch):
+    def first_use(traced, **options):
+        torch.distributions.Distribution.set_default_validate_args(False)
+        return traced
+
+    monkeypatch.setattr(torch, "compile", first_use)
+    compiling.accelerated(
+        lambda x: [x + 1], [torch.ones(1)], compiling.Level.COMPILED, required=True
+    )
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0, -1)
 
 
 def test_a_compiler_that_fails_leaves_the_trace(run, monkeypatch):

@@ -62,9 +62,13 @@ def test_one_seed_fixes_a_sampler_that_has_none(run):
 
 def test_groups_may_name_the_models_own_layers_and_the_rest_stay_fixed(run):
     model = mlp()
-    stacks = run(model, sampler=lambda _: sgld(model[2])).stack()
-    assert (stacks["0.weight"] == model[0].weight).all()
+    samples = run(model, sampler=lambda _: sgld(model[2]))
+    stacks = samples.stack()
+    assert set(stacks) == {"2.weight", "2.bias"}
     assert (stacks["2.weight"] != model[2].weight).all()
+    weights, biases = stacks["2.weight"].flatten(0, 1), stacks["2.bias"].flatten(0, 1)
+    expected = model[:2](X) @ weights.mT + biases[:, None]
+    torch.testing.assert_close(samples.outputs(X), expected)
 
 
 def test_starts(run, device):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
+from ..priors.prior import unvalidated
 from .rewrites import REWRITES
 
 Function = Callable[..., Sequence[Tensor]]
@@ -93,7 +94,8 @@ def accelerated(
         return None
     if level is Level.COMPILED:
         try:
-            return _compiled(traced, example)
+            with unvalidated():  # The compiler's first use would switch validation off for good.
+                return _compiled(traced, example)
         except Exception as error:
             fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
     return plain
