@@ -16,7 +16,7 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 _SPELLINGS = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
-_SPELLINGS |= str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
+_SPELLINGS |= dict(zip(map(ord, "０１２３４５６７８９．，－"), "0123456789.,-", strict=True))
 _IN_ACCOUNTS = re.compile(r"\A\(([^-+]+)\)\Z|\A([^-+]+)-\Z")  # (1.5) and 1.5- are negative.
 
 

@@ -53,6 +53,19 @@ def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     assert len(tb.plot_temperatures(verdict, ax=Figure().subplots()).patches) == 4
 
 
+@pytest.mark.parametrize("prior", [{"prior_precision": 4.0}, {"weight_decay": 0.4}])
+def test_the_samplers_own_prior_counts_in_the_configurational_temperature(prior):
+    model = nn.Linear(1, 500, bias=False)
+    monitor = tb.Monitor(model, tb.Gaussian(1.0), (torch.zeros(10, 1), torch.zeros(10, 500)))
+    sampler = tb.SGHMC(model.parameters(), 0.05, num_data=10, temperature=0.5, seed=0, **prior)
+    with monitor.watch(sampler, every=100):
+        for _ in range(2500):
+            model.weight.grad = torch.zeros(500, 1)
+            sampler.step()
+    values = [reading.configurational["group 0"] for reading in monitor.readings[0][5:]]
+    assert_within_error(torch.tensor(values), torch.tensor(0.5))
+
+
 def test_a_loaded_checkpoint_drops_the_readings_past_it():
     model = mlp()
     monitor = tb.Monitor(model, tb.Categorical(), fixed_data())
