@@ -11,28 +11,13 @@ import torch_bayes as tb
 
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
-LAYERS = [
-    *[
-        "checks",
-        "progress",
-        "shards",
-        "ranks",
-        "wrappers",
-        "names",
-        "targets",
-        "batches",
-        "examples",
-        "fingerprint",
-        "randomness",
-        "feed",
-        "files",
-        "checkpoints",
-        "prediction",
-    ],
-    *["gaussian_prediction", "likelihoods", "logits", "predicting", "kernels", "samples", "copies"],
-    *["priors", "samplers", "laplace", "infinite", "comparison", "diagnostics", "running"],
-    *["distillation", "integrations", "__init__"],
-]
+LAYERS = """
+    checks progress shards ranks wrappers layers names targets batches replicas stage examples
+    fingerprint digests randomness feed writing files checkpoints
+    prediction gaussian_prediction likelihoods slips logits predicting
+    kernels samples copies priors samplers laplace infinite comparison diagnostics running
+    distillation integrations __init__
+""".split()  # noqa: SIM905
 STRANGERS = {"samplers", "laplace", "infinite"}  # None of these knows another.
 
 

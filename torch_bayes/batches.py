@@ -17,6 +17,10 @@ from torch.utils.data import Dataset, IterableDataset
 from .checks import as_count
 
 NO_INPUTS = "There are no inputs: x is empty, or an iterator that has been used up."
+ONE_GRAPH = (
+    "A whole graph is one example: pass (x[None], y[None]), with forward=lambda model, graphs: "
+    "torch.stack([model(x, edges) for x in graphs])."
+)
 
 Forward = Callable[[nn.Module, Any], Any]
 """``forward(model, x)`` gives the output, for models that the default call does not suit."""
@@ -33,7 +37,8 @@ class Batch(NamedTuple):
         if len(sizes) != 1:
             raise ValueError(
                 "The tensors of a batch must hold one example a row, so that they can be split, "
-                f"but their shapes are {[tuple(tensor.shape) for tensor in tensors_in(self)]}."
+                f"but their shapes are {[tuple(tensor.shape) for tensor in tensors_in(self)]}. "
+                f"{ONE_GRAPH if len([*tensors_in(self.inputs)]) > 1 else ''}".strip()
             )
         return sizes.pop()
 
@@ -89,10 +94,14 @@ def batches(data: Any, batch_size: int | None = None) -> Iterator[Batch]:
 def call_model(model: nn.Module, inputs: Any, forward: Forward | None = None) -> Tensor:
     """The model's output tensor. An output object gives its ``logits``."""
     inputs = _copied(inputs)  # Draws share inputs, and a model may change its own in place.
-    if forward is not None:
-        output = forward(model, inputs)
-    else:
-        output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    try:
+        if forward is not None:
+            output = forward(model, inputs)
+        else:
+            output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    except (RuntimeError, ValueError) as error:
+        _name_wrong_type(error, model, inputs)
+        raise
     if not isinstance(output, Tensor):
         logits = output.get("logits") if isinstance(output, Mapping) else None
         if not isinstance(logits := getattr(output, "logits", logits), Tensor):
@@ -137,6 +146,18 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     return torch.compiler.set_stance("force_eager")
+
+
+def _name_wrong_type(error: Exception, model: nn.Module, inputs: Any) -> None:
+    if "type" not in str(error).lower():
+        return
+    own = [param.dtype for param in model.parameters() if param.is_floating_point()]
+    given = [tensor.dtype for tensor in tensors_in(inputs) if tensor.is_floating_point()]
+    if own and (wrong := [dtype for dtype in given if dtype not in own]):
+        raise type(error)(
+            f"The inputs are {wrong[0]}, but the model's weights are {own[0]}. Convert them with "
+            f"x.to({own[0]}), or the model with model.to({wrong[0]})."
+        ) from error
 
 
 def _iterable(data: Any) -> Iterable[Any]:

@@ -61,26 +61,29 @@ def load_checkpoint(path: files.PathLike) -> dict[str, Any]:
     """Read what ``save_checkpoint`` wrote, with its tensors on the CPU.
 
     Args:
-        path: The file. A truncated, foreign or newer one raises ``ValueError``, saying which.
+        path: The file. A damaged, foreign or newer one raises ``ValueError``, saying which.
 
     Example:
         >>> tb.save_checkpoint({"betas": (0.9, 0.99)}, "run.ckpt")
         >>> tb.load_checkpoint("run.ckpt")
         {'betas': (0.9, 0.99)}
     """
-    with files.reading(path, "checkpoint") as (file, metadata):
+    with files.reading(path, "checkpoint") as file:
+        tensors = file.tensors()
+        with files.parsing(path):
+            return _decoded(file.metadata["state"], tensors)
 
-        def decode(value: Any) -> Any:
-            if not isinstance(value, dict):
-                return value
-            kind, content = next(iter(value.items()))
-            if kind == "tensor":
-                return file.get_tensor(content).clone()
-            if kind in ("list", "tuple"):
-                return _CONTAINERS[kind](map(decode, content))
-            mapping = _CONTAINERS[kind]({decode(key): decode(item) for key, item in content})
-            if value["versions"] is not None:
-                mapping._metadata = value["versions"]
-            return mapping
 
-        return decode(metadata["state"])
+def _decoded(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    [kind] = value.keys() - {"versions"}
+    if kind == "tensor":
+        return tensors[value[kind]].clone()
+    if kind in ("list", "tuple"):
+        return _CONTAINERS[kind](_decoded(item, tensors) for item in value[kind])
+    items = {_decoded(key, tensors): _decoded(item, tensors) for key, item in value[kind]}
+    mapping = _CONTAINERS[kind](items)
+    if value["versions"] is not None:
+        mapping._metadata = value["versions"]
+    return mapping

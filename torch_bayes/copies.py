@@ -47,11 +47,10 @@ def samples_on_a_copy(
         check_fits(size, f"{n} draws in memory", "Pass directory= to keep them on disk.")
     own = private_copy(model)
     samples = Samples(own, copy.deepcopy(likelihood), directory=directory, forward=forward)
-    if len(samples):
-        raise ValueError(f"{directory} already holds draws: give an empty directory.")
-    for draw in itertools.islice(draws, n):
-        for name, value in draw.items():
-            own.get_parameter(name).detach().copy_(value)
-        samples.add()
+    with samples.filling():
+        for draw in itertools.islice(draws, n):
+            for name, value in draw.items():
+                own.get_parameter(name).detach().copy_(value)
+            samples.add()
     own.load_state_dict(model.state_dict())
     return samples

@@ -1,26 +1,28 @@
-"""Stored files: safetensors with JSON metadata, written whole or not at all."""
+"""Stored files: safetensors with JSON metadata and checksums."""
 
 import contextlib
-import errno
 import json
 import math
 import os
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-FORMAT_VERSION = 1
+from .digests import bytes_of
+from .writing import replacing
+
+FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 Layout = Mapping[str, tuple[torch.dtype, Sequence[int]]]
 
-_LARGEST_HEADER = 100_000_000
-_METADATA_KEY = "torch_bayes"
+_LARGEST_HEADER, _BYTES_AT_ONCE = 100_000_000, 1 << 20
+_METADATA_KEY, _HEADER_SUM, _DATA_SUM = "torch_bayes", "header_checksum", "data_checksum"
 _TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -36,6 +38,27 @@ _TYPE_NAMES = {
 }
 
 
+class StoredFile:
+    """An open file whose header is sound."""
+
+    def __init__(self, path: PathLike, opened: Any, metadata: dict[str, Any]) -> None:
+        self.path, self.metadata, self._opened = path, metadata, opened
+
+    def shapes(self) -> dict[str, list[int]]:
+        names = self._opened.keys()
+        return {name: self._opened.get_slice(name).get_shape() for name in names}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All of them, checked. They may map the file: clone those that are kept."""
+        names = self._opened.keys()
+        tensors = {name: self._opened.get_tensor(name) for name in names}
+        if (expected := self._opened.metadata().get(_DATA_SUM)) is not None:
+            sums = {name: xxhash.xxh3_64_hexdigest(bytes_of(t)) for name, t in tensors.items()}
+            if _checksum(sums) != expected:
+                raise damaged(self.path, "its tensors do not match their checksum")
+        return tensors
+
+
 def write(
     path: PathLike, kind: str, metadata: dict[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
@@ -49,14 +72,16 @@ def write_in_parts(
     metadata: dict[str, Any],
     layout: Layout,
     parts: Iterable[tuple[str, Tensor]],
+    *,
+    owned: bool = False,
 ) -> None:
     """Write the tensors of ``layout``, each arriving as successive slices of its first axis.
 
     The safetensors library writes only tensors that are whole and in memory, and a run's draws
-    need not fit there.
+    need not fit there. ``owned`` is as for ``replacing``.
     """
     description = json.dumps({"kind": kind, "version": FORMAT_VERSION, **metadata})
-    header: dict[str, Any] = {"__metadata__": {_METADATA_KEY: description}}
+    entries: dict[str, Any] = {}
     cursors, end = {}, 0
     # With the widest types first, every tensor is aligned.
     for name, (dtype, shape) in sorted(layout.items(), key=lambda item: -item[1][0].itemsize):
@@ -64,79 +89,85 @@ def write_in_parts(
             raise TypeError(f"Cannot store {name}, of type {dtype}: cast it to a standard type.")
         cursors[name], end = end, end + math.prod(shape) * dtype.itemsize
         offsets = [cursors[name], end]
-        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > _LARGEST_HEADER:
+        entries[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": offsets}
+    own = {_METADATA_KEY: description, _HEADER_SUM: _checksum([description, entries])}
+
+    def header(sums: Mapping[str, str]) -> bytes:
+        text = json.dumps({"__metadata__": own | {_DATA_SUM: _checksum(sums)}} | entries).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    if (data_start := len(header({}))) > _LARGEST_HEADER:
         raise ValueError(
-            f"The records would take {len(text) / 1e6:.0f} MB of {path}'s header, and safetensors "
+            f"The records would take {data_start / 1e6:.0f} MB of {path}'s header, and safetensors "
             "reads at most 100. Keep the draws in a directory, or save fewer of them."
         )
-
-    with _replacing(Path(path)) as file:
-        data_start = file.write(len(text).to_bytes(8, "little") + text)
+    hashes = {name: xxhash.xxh3_64() for name in layout}
+    with replacing(Path(path), owned=owned) as file:
         for name, part in parts:
-            flat = part.detach().to("cpu", layout[name][0]).contiguous()
-            flat = flat.as_strided((flat.numel(),), (1,))
+            content = bytes_of(part.detach().to("cpu", layout[name][0]))
             file.seek(data_start + cursors[name])
-            cursors[name] += file.write(flat.view(torch.uint8).numpy().data)
+            for start in range(0, len(content), _BYTES_AT_ONCE):
+                # A copy, or another thread could change it between the checksum and the disk.
+                hashes[name].update(piece := bytes(content[start : start + _BYTES_AT_ONCE]))
+                cursors[name] += file.write(piece)
+        file.seek(0)
+        file.write(header({name: each.hexdigest() for name, each in hashes.items()}))
 
 
 @contextlib.contextmanager
-def reading(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """An open file and its metadata. Its tensors may map the file: clone those that are kept."""
+def reading(path: PathLike, kind: str) -> Iterator[StoredFile]:
+    foreign = f"{path} is not a torch_bayes {kind} file"
     with Path(path).open("rb") as raw:
         start = raw.read(9)
-    foreign = f"{path} is not a torch_bayes {kind} file"
-    try:
-        opened = safe_open(path, framework="pt")
-    except SafetensorError as error:
-        if start[8:] in (b"{", b""):
-            raise ValueError(
-                f"{path} is truncated or damaged ({error}). Copy or save it again."
-            ) from None
-        raise ValueError(f"{foreign}: it is not in the safetensors format.") from None
-    with opened as file:
         try:
-            metadata = json.loads((file.metadata() or {})[_METADATA_KEY])
+            opened = safe_open(path, framework="pt")
+        except (SafetensorError, RuntimeError) as error:
+            Path(path).stat()  # Raises if a writer has dropped it meanwhile.
+            if start[8:] in (b"{", b"") or not any(start):
+                raise ValueError(
+                    f"{path} is truncated or damaged ({error}). Copy or save it again."
+                ) from None
+            raise ValueError(f"{foreign}: it is not in the safetensors format.") from None
+        with parsing(path):
+            entries = json.loads(start[8:] + raw.read(int.from_bytes(start[:8], "little") - 1))
+    with opened as file:
+        own = entries.pop("__metadata__", None) or {}
+        if own.keys().isdisjoint((_METADATA_KEY, _HEADER_SUM)):
+            raise ValueError(f"{foreign}: another program wrote it.")
+        with parsing(path):
+            metadata = json.loads(own[_METADATA_KEY])
             found, newer = metadata["kind"], metadata["version"] > FORMAT_VERSION
-        except (KeyError, TypeError, ValueError):
-            raise ValueError(f"{foreign}: another program wrote it.") from None
+            is_sound = (metadata["version"] == 1 and _HEADER_SUM not in own) or (
+                _DATA_SUM in own
+                and own.get(_HEADER_SUM) == _checksum([own[_METADATA_KEY], entries])
+            )
         if newer:
             raise ValueError(
                 f"{path} has format version {metadata['version']}, newer than this release's "
                 f"{FORMAT_VERSION}. Upgrade torch_bayes."
             )
+        if not is_sound:
+            raise damaged(path, "its header does not match its checksum")
         if found != kind:
             raise ValueError(f"{foreign}, but a {found} file.")
-        yield file, metadata
-
-
-def remove_unfinished(directory: Path, pattern: str) -> None:
-    """Delete what killed writers left of the files that match ``pattern``."""
-    for path in directory.glob(f".{pattern}.*.tmp"):
-        path.unlink(missing_ok=True)
+        yield StoredFile(path, file, metadata)
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a directory: give the name of a file to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+def parsing(path: PathLike) -> Iterator[None]:
+    """For code that only takes a header apart. In format 1 no checksum vouches for it."""
     try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise OSError(
-            error.errno,
-            f"There is no room to write {path} ({error.strerror}). The files that were finished "
-            "before it are whole: make room, and resume from the last checkpoint.",
-        ) from error
-    finally:
-        temporary.unlink(missing_ok=True)
+        yield
+    except KeyError as error:
+        raise damaged(path, f"its header lacks {error}") from None
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise damaged(path, f"in its header, {str(error).rstrip('.')}") from None
+
+
+def damaged(path: PathLike, sign: str) -> ValueError:
+    return ValueError(f"{path} is damaged: {sign}. Copy or save it again.")
+
+
+def _checksum(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .prediction import ClassPrediction, GaussianMixture, Prediction
-from .targets import IGNORED, as_columns, class_labels, is_readable, matched
+from .targets import IGNORED, as_columns, class_labels, is_readable, matched, warn_of_probabilities
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -48,6 +48,8 @@ class Categorical(Likelihood):
     """
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if _last_operation(output) == "SoftmaxBackward0":
+            warn_of_probabilities("Categorical", "softmax")
         logits = self._logits(output)
         labels = class_labels(target, logits).flatten()
         total = functional.cross_entropy(logits.flatten(0, -2), labels, reduction="sum")
@@ -77,6 +79,8 @@ class Bernoulli(Likelihood):
     """
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if _last_operation(output) == "SigmoidBackward0":
+            warn_of_probabilities("Bernoulli", "sigmoid")
         logits = _precise(as_columns(output))
         target = matched(target, logits.shape).to(logits)
         counted = target != IGNORED
@@ -212,6 +216,11 @@ def one_of(kinds: tuple[type[Likelihood], ...], likelihood: object, method: str)
             f"{', '.join(f'tb.{kind.__name__}' for kind in kinds)}."
         )
     return likelihood
+
+
+def _last_operation(output: Tensor) -> str:
+    """From autograd's record, which costs no look at the values."""
+    return "" if torch.compiler.is_compiling() else type(output.grad_fn).__name__
 
 
 def _precise(output: Tensor) -> Tensor:

@@ -1,17 +1,18 @@
 """Runs a predictor over batches, and predicts with a plain network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
-from .batches import NO_INPUTS, Forward, batches, call_model, device_of, evaluating
+from .batches import NO_INPUTS, Forward, batches, call_model, device_of
 from .checks import check_fits
 from .likelihoods import Likelihood, checked_likelihood
 from .prediction import ClassPrediction, GaussianMixture, Prediction
-
-Result = TypeVar("Result")
+from .slips import check_outputs
+from .stage import Stage
 
 
 def predict(
@@ -29,7 +30,7 @@ def predict(
     One network has no ``mutual_information``, ``epistemic_variance`` or ``covariance``.
 
     Args:
-        model: The network. Its modes are restored afterwards.
+        model: The network. It is only read, and keeps its modes.
         x: One batch, or an iterable of batches. Targets in it are ignored.
         likelihood: What the outputs mean.
         differentiable: Whether gradients pass to ``x``.
@@ -41,28 +42,60 @@ def predict(
         >>> tb.predict(nn.Linear(3, 1), torch.randn(5, 3), tb.Gaussian(0.1)).mean.shape
         torch.Size([5, 1])
     """
-    likelihood = checked_likelihood(likelihood)
-
-    def predict_batch(inputs: Any) -> Prediction:
-        return likelihood.predictive(call_model(model, inputs, forward))
-
-    return join(over_batches(predict_batch, model, x, batch_size, differentiable), joint=joint)
+    parts = predictions_of(model, x, likelihood, forward, batch_size, differentiable, checked=True)
+    return join(parts, joint=joint)
 
 
-def over_batches(
-    function: Callable[[Any], Result],
+def predictions_of(
     model: nn.Module,
     x: Any,
+    likelihood: Likelihood,
+    forward: Forward | None,
+    batch_size: int | None = None,
+    differentiable: bool = False,
+    *,
+    checked: bool = False,
+) -> list[Prediction]:
+    """One for each batch. A loop has only its first ``checked``, since looking stalls a GPU."""
+    likelihood = checked_likelihood(likelihood)
+    outputs = outputs_of(model, x, forward, batch_size, differentiable, checked and likelihood)
+    parts = []
+    for output in outputs:
+        with torch.set_grad_enabled(differentiable):
+            parts.append(likelihood.predictive(output))
+    return parts
+
+
+def outputs_of(
+    model: nn.Module,
+    x: Any,
+    forward: Forward | None,
     batch_size: int | None,
     differentiable: bool,
-) -> list[Result]:
-    """``function`` of each batch's inputs, on the model's device and in eval mode."""
-    device = device_of(model)
-    with evaluating(model), torch.set_grad_enabled(differentiable):
-        results = [function(batch.to(device).inputs) for batch in batches(x, batch_size)]
-    if not results:
+    meant_for: Likelihood | Literal[False],
+) -> Iterator[Tensor]:
+    """Each batch's, in eval mode. The first is looked over for slips, given a likelihood."""
+    stage = Stage(model, differentiable=differentiable)
+
+    def output_on(inputs: Any) -> Tensor:
+        return stage.run(lambda own: call_model(own, inputs, forward))
+
+    for index, inputs in enumerate(inputs_of(x, model, batch_size, differentiable)):
+        output = output_on(inputs)
+        if meant_for is not False and index == 0:
+            check_outputs(meant_for, output, stage.module, functools.partial(output_on, inputs))
+        yield output
+
+
+def inputs_of(
+    x: Any, model: nn.Module, batch_size: int | None, differentiable: bool
+) -> Iterator[Any]:
+    """Each batch's, on the model's device."""
+    device, batch = device_of(model), None
+    for batch in batches(x, batch_size):
+        yield (batch if differentiable else batch.mapped(Tensor.detach)).to(device).inputs
+    if batch is None:
         raise ValueError(NO_INPUTS)
-    return results
 
 
 def join(parts: Sequence[Prediction], *, joint: bool = False) -> Prediction:

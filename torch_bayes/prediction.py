@@ -1,6 +1,7 @@
 """The one result type of every predictor, and its two kinds."""
 
 import math
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import NoReturn
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .checks import as_count, check_fits
-from .targets import IGNORED, class_labels, matched
+from .targets import IGNORED, class_labels, matched, warn_if_unshifted
 
+_VALUES_AT_ONCE = 1 << 20  # Of a mixture. Formulas make several temporaries of that size.
 _ONE_NETWORK = (
     "it measures how networks disagree, and this prediction is from a single one. Predict with "
     "Samples that hold two draws or more"
@@ -117,7 +119,9 @@ class ClassPrediction(Prediction):
         return (self.entropy - self.mean_entropy).clamp(min=0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        labels = class_labels(y, self._log_probs).unsqueeze(-1)
+        labels = class_labels(y, self._log_probs)
+        warn_if_unshifted(self._log_probs, labels)
+        labels = labels.unsqueeze(-1)
         alone = (self._log_probs.unsqueeze(0), self._log_probs.new_ones(1))
         log_probs, weights = self.draws or alone
         picked = log_probs.take_along_dim(labels.clamp(min=0).unsqueeze(0), -1)
@@ -145,17 +149,17 @@ class GaussianMixture(Prediction):
 
     @property
     def mean(self) -> Tensor:
-        return self._average(self.means)
+        return self._in_chunks(lambda means, _: self._average(means))
 
     @property
     def variance(self) -> Tensor:
-        return self._average((self.means - self.mean).square() + self.noise_variances)
+        return self._in_chunks(lambda means, noise: self._average(self._squares(means) + noise))
 
     @property
     def epistemic_variance(self) -> Tensor:
         if len(self.means) == 1:
             lacks("epistemic_variance", _ONE_NETWORK)
-        return self._average((self.means - self.mean).square())
+        return self._in_chunks(lambda means, _: self._average(self._squares(means)))
 
     @property
     def covariance(self) -> Tensor:
@@ -173,19 +177,40 @@ class GaussianMixture(Prediction):
         return self.means[weights.multinomial(k, True, generator=generator).to(self.means.device)]
 
     def log_prob(self, y: Tensor) -> Tensor:
-        residuals = matched(y, self.means.shape[1:]).to(self.means.device) - self.means
-        variances = self.noise_variances
-        log_densities = -0.5 * (residuals.square() / variances + (2 * math.pi * variances).log())
-        return _log_average(log_densities, self.weights)
+        y = matched(y, self.means.shape[1:]).to(self.means.device)
+        rows = max(1, _VALUES_AT_ONCE * len(y) // max(1, self.means.numel()))
+        chunks = self.means.split(rows, 1), self.noise_variances.split(rows, 1), y.split(rows)
+        parts = []
+        for means, variances, own in zip(*chunks, strict=True):
+            squares = (own - means).square() / variances
+            log_densities = -0.5 * (squares + (2 * math.pi * variances).log())
+            parts.append(_log_average(log_densities, self.weights))
+        return torch.cat(parts)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         # By symmetry both ends are lower tails, where the normal distribution function is precise.
         tail = tail_of(level)
-        return self._quantile(self.means, tail), -self._quantile(-self.means, tail)
+        return (
+            self._in_chunks(lambda means, noise: self._quantile(means, noise.sqrt(), tail)),
+            self._in_chunks(lambda means, noise: -self._quantile(-means, noise.sqrt(), tail)),
+        )
 
-    def _quantile(self, means: Tensor, tail: float) -> Tensor:
-        stds = self.noise_variances.sqrt()
+    def _in_chunks(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """``function(means, noise_variances)``, which treats each output alone, a few at a time."""
+        if self.means.numel() <= _VALUES_AT_ONCE:
+            return function(self.means, self.noise_variances)
+        means, noise = self.means.flatten(1), self.noise_variances.flatten(1)
+        # Small results left between large temporaries would fragment the heap.
+        result, step = means.new_empty(means.shape[1]), max(1, _VALUES_AT_ONCE // len(means))
+        for start in range(0, len(result), step):
+            columns = slice(start, start + step)
+            result[columns] = function(means[:, columns], noise[:, columns])
+        return result.view(self.means.shape[1:])
 
+    def _squares(self, means: Tensor) -> Tensor:
+        return (means - self._average(means)).square()
+
+    def _quantile(self, means: Tensor, stds: Tensor, tail: float) -> Tensor:
         def cdf(y: Tensor) -> Tensor:
             return self._average(torch.erfc((means - y) / (stds * math.sqrt(2)))) / 2
 

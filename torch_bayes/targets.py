@@ -1,10 +1,15 @@
 """Lines targets up with outputs, so that nothing is ever broadcast by accident."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 IGNORED = -100
 """The class label that counts for nothing, as in ``torch.nn.functional.cross_entropy``."""
+
+AXIS_FIX = "Move them there with forward=lambda model, x: model(x).movedim(1, -1)."
+SHIFT_FIX = "Shift them yourself: torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)."
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -38,6 +43,12 @@ def matched(target: Tensor, shape: torch.Size) -> Tensor:
 
 def class_labels(target: Tensor, scores: Tensor) -> Tensor:
     """``target`` as int64 indices into the last axis of ``scores``."""
+    is_second = getattr(target, "shape", None) == scores.shape[:1] + scores.shape[2:]
+    if is_second and target.shape != scores.shape[:-1] and scores.ndim > 2:
+        raise ValueError(
+            f"The targets have shape {tuple(target.shape)}, so the outputs {tuple(scores.shape)} "
+            f"have their classes on axis 1, and not on the last. {AXIS_FIX}"
+        )
     labels = matched(target, scores.shape[:-1]).to(scores.device)
     if (
         labels.is_floating_point()
@@ -57,3 +68,31 @@ def class_labels(target: Tensor, scores: Tensor) -> Tensor:
             f"model outputs. Number them from 0 to {classes - 1}; {IGNORED} is ignored."
         )
     return labels
+
+
+def warn_of_probabilities(likelihood: str, function: str) -> None:
+    warnings.warn(
+        f"The model's outputs are probabilities, but tb.{likelihood} takes logits, and applies the "
+        f"{function} a second time. Remove the model's last {function}, or undo it with "
+        f"forward=lambda model, x: model(x).{'log' if function == 'softmax' else 'logit'}().",
+        stacklevel=3,
+    )
+
+
+def warn_if_unshifted(log_probs: Tensor, labels: Tensor) -> None:
+    """Of token labels (n, T) that a prediction (n, T, C) foresees a position early."""
+    if labels.ndim != 2 or not is_readable(log_probs) or not is_readable(labels):
+        return
+    own, later = labels[:, :-1], labels[:, 1:]
+    pairs = log_probs.detach()[:, :-1].take_along_dim(
+        torch.stack([own, later], -1).clamp(min=0), -1
+    )
+    gains = pairs.diff()[..., 0][(own != later) & (own != IGNORED) & (later != IGNORED)]
+    # By over a nat a token, and at more tokens than chance allows by three standard deviations.
+    if gains.mean() > 1 and gains.sign().sum() > 3 * len(gains) ** 0.5:
+        warnings.warn(
+            "Each position predicts the label of the next position far better than its own, as "
+            f"when a language model gets labels=input_ids, which nothing here shifts. "
+            f"{SHIFT_FIX}",
+            stacklevel=3,
+        )

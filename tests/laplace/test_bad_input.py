@@ -101,7 +101,6 @@ def test_bad_arguments(fitted, use, message):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda f: f.predict(X),
         lambda f: f.log_evidence(),
         lambda f: f.effective_parameters(),
         lambda f: f.optimize_hyperparameters(),
@@ -116,6 +115,16 @@ def test_no_fit_or_a_stale_one(fitted, use):
     fitted.model[0].bias.data.neg_()  # No version counter sees this.
     with pytest.raises(RuntimeError, match=r"changed since fit \(0.bias"):
         use(fitted)
+    fitted.model[0].bias.data.neg_()
+
+
+def test_predictions_need_a_fit_and_stay_those_of_its_weights(fitted):
+    with pytest.raises(RuntimeError, match="not fitted yet"):
+        tb.Laplace(mlp(), tb.Categorical()).predict(X)
+    expected = fitted.predict(X).probs
+    fitted.model[0].bias.data.neg_()
+    with pytest.warns(UserWarning, match="changed since fit: this is the prediction of those"):
+        assert torch.equal(fitted.predict(X).probs, expected)
     fitted.model[0].bias.data.neg_()
 
 

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, fixed_data, mlp, needs_cuda, sgld
-from torch_bayes.running import loop, memory, resuming
+from torch_bayes.digests import digest
+from torch_bayes.running import loop, memory
 
 X, Y = fixed_data()
 
@@ -355,10 +356,10 @@ def test_priors_that_differ_in_an_index_or_a_transform_are_of_different_runs():
         TransformedDistribution(Exponential(1), PowerTransform(p)) for p in torch.tensor([2.0, 3])
     ]
     priors = [tb.Stable(0.5), tb.Stable(1.9), *powered]
-    digests = list(map(resuming.digest, priors))
+    digests = list(map(digest, priors))
     assert len(set(digests)) == 4
     assert powered[0].transforms[0].sign == 1  # Which it now keeps.
-    assert resuming.digest(powered[0]) == digests[2]
+    assert digest(powered[0]) == digests[2]
 
 
 def test_a_finished_run_lets_go_of_its_batches_without_the_garbage_collector(run):

@@ -158,7 +158,7 @@ def test_a_bounded_run_that_dies_before_dropping_a_draw_resumes(tmp_path, monkey
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("torch_bayes.samples.stores.DirectoryStore.delete", die)
+        patch.setattr("torch_bayes.samples.directory.DirectoryStore.delete", die)
         with pytest.raises(KeyboardInterrupt):
             run(tmp_path, max_samples=3)
     assert len(tb.Samples.load(tmp_path / "draws", network())) == 4

@@ -1,6 +1,8 @@
 """Fresh losses and gradients, which leave the model's own gradients and buffers alone."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -9,12 +11,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .. import shards
-from ..batches import Batch, Forward, batches, call_model, device_of, is_one_batch
+from ..batches import Batch, Forward, batches, call_model, device_of, evaluating, is_one_batch
 from ..examples import checked_targets
+from ..feed import Feed
 from ..likelihoods import Likelihood, checked_likelihood, terms_by_row
 from ..priors import Prior
 from ..randomness import seeded
 from ..samples.snapshots import Snapshot, Subject
+from ..stage import Stage, swapping
 from ..wrappers import unwrapped
 
 Result = TypeVar("Result")
@@ -50,7 +54,7 @@ class Evaluator:
         if isinstance(data, DataLoader):  # It may have a generator, which the run must keep.
             data = copy.deepcopy(data, {id(own): own for own in (data.dataset, data.collate_fn)})
         self.likelihood, self.data, self.prior, self.forward = likelihood, data, prior, forward
-        self.device, self._run = device_of(model), self.subject.runner()
+        self.device, self._running = device_of(model), self.subject
 
     def trainable(self) -> Snapshot:
         params = self.subject.model.named_parameters(prefix="model")
@@ -96,17 +100,29 @@ class Evaluator:
                 checked_targets(batch)
             return [b.rows(torch.randperm(b.size())[: -(-rows // len(kept))]) for b in kept]
 
-    def run(self, snapshot: Snapshot, function: Callable[[], Result]) -> Result:
-        """Call ``function`` with these tensors in place, and with copies of all the buffers."""
-        buffers = {n: snapshot.get(n, b).clone() for n, b in self.subject.named_buffers()}
-        with torch.enable_grad():
-            return self._run(snapshot | buffers, function)
+    def run(
+        self, snapshot: Snapshot, function: Callable[[], Result], *, eval_mode: bool = False
+    ) -> Result:
+        """Call ``function`` on a replica with these tensors, and with copies of all the buffers."""
+        outer, own = self._running, self._stage.another()
+        buffers = {n: snapshot.get(n, b).clone() for n, b in own.named_buffers()}
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_running", outer)
+            self._running = own
+            if own is self.subject:
+                stack.enter_context(swapping())
+            if eval_mode:
+                stack.enter_context(evaluating(own))
+            stack.enter_context(torch.enable_grad())
+            return own.runner()(snapshot | buffers, function)
 
     def output(self, batch: Batch) -> Tensor:
-        return call_model(self.subject.model, batch.inputs, self.forward)
+        return call_model(self._running.model, batch.inputs, self.forward)
 
     def loss_of(self, output: Tensor, batch: Batch) -> Tensor:
-        return self.likelihood.loss(output, cast(Tensor, batch.targets))
+        return checked_likelihood(self._running.likelihood).loss(
+            output, cast(Tensor, batch.targets)
+        )
 
     def gradient(
         self, snapshot: Snapshot, names: list[str], parts: Iterable[Batch], num_data: int
@@ -116,17 +132,28 @@ class Evaluator:
 
         def accumulate() -> int:
             inputs, total = list(leaves.values()), 0
+            if (prior := copy.copy(self.prior)) is not None:
+                prior.model = self._running.model
             for batch in (part.to(self.device) for part in parts):
                 output = self.output(batch)
                 total += (count := self._count(batch, output.ndim))
                 loss = self.loss_of(output, batch)
-                loss = loss if self.prior is None else loss + self.prior.penalty(num_data)
+                loss = loss if prior is None else loss + prior.penalty(num_data)
                 (count * loss).backward(inputs=inputs)
             return max(1, total)
 
         total = self.run(snapshot | leaves, accumulate)
         grads = {name: leaf.grad for name, leaf in leaves.items()}
         return {name: g.to_dense().div_(total) for name, g in grads.items() if g is not None}
+
+    @functools.cached_property
+    def _stage(self) -> Stage[Subject]:
+        """One that has run, and so knows whether a replica serves."""
+        stage = Stage(self.subject, eval_mode=False)
+        with seeded("trial", device=self.device):
+            few = next(Feed(0).stream(self.data, None)).rows(slice(2)).to(self.device)
+            stage.run(lambda own: call_model(own.model, few.inputs, self.forward))
+        return stage
 
     def _output_axes(self, batch: Batch) -> int:
         few = batch.rows(slice(2)).to(self.device)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..batches import Batch, evaluating
+from ..batches import Batch
 from ..examples import checked_targets
 from ..feed import Feed
 from ..samplers import SGHMC, SGNHT, Sampler, groups
@@ -130,8 +130,7 @@ class Reader:
             some = spread(identified(output, evaluator.likelihood), _PREDICTIONS)
             return evaluator.loss_of(output, self._probe).item(), some
 
-        with evaluating(evaluator.subject):
-            return evaluator.run(snapshot, predict)
+        return evaluator.run(snapshot, predict, eval_mode=True)
 
     def _used_gradient(
         self, params: Iterable[Tensor], fresh: Iterable[Tensor]

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import itertools
 import math
 import warnings
@@ -15,11 +14,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
-from ..batches import Batch, Forward, as_batch, call_model, device_of, evaluating
+from ..batches import Batch, Forward, as_batch, call_model, device_of
 from ..checks import DivergenceError, all_finite, as_count, as_seed, divergence_message
 from ..feed import Feed
+from ..layers import check_same_layers, layers_of
 from ..likelihoods import Likelihood
-from ..predicting import concatenate, join, over_batches
+from ..predicting import concatenate, join, outputs_of
 from ..prediction import GaussianMixture, Prediction, summary
 from ..randomness import seeded
 from ..running.assembly import check_whole_data
@@ -270,8 +270,8 @@ class Distiller:
                 "The student has not taken a step yet: fit for more than burn_in steps.",
                 stacklevel=2,
             )
-        run = functools.partial(call_model, self.student, forward=self._forward)
-        output = concatenate(over_batches(run, self.student, x, batch_size, differentiable), 0)
+        own = self._forward, batch_size, differentiable, self.student_likelihood
+        output = concatenate(list(outputs_of(self.student, x, *own)), 0)
         with torch.set_grad_enabled(differentiable):
             prediction = self.student_likelihood.predictive(output)
         # Joining refuses joint classes, but would merge the two parts of a regression's variance.
@@ -283,6 +283,7 @@ class Distiller:
         history = self.history.items()
         return {
             **{name: copy.deepcopy(part.state_dict()) for name, part in self._parts().items()},
+            "layers": {name: layers_of(network) for name, network in self._networks().items()},
             "steps_taken": self.steps_taken,
             "feed": dataclasses.asdict(self._feed),
             "history": {
@@ -293,11 +294,13 @@ class Distiller:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore a distiller that was built in the same way. A refused state changes nothing."""
         before = self.state_dict()
-        if difference := sorted(before.keys() ^ state.keys()):
+        if difference := sorted((before.keys() ^ state.keys()) - {"layers"}):
             raise ValueError(
                 f"The state is not of a distiller built like this one: only one of them has "
                 f"{', '.join(difference)}."
             )
+        for name, layers in state.get("layers", {}).items():  # Release 0.1.0 kept none.
+            check_same_layers(layers, self._networks()[name], f"The saved {name}")
         try:
             self._load(state)
         except Exception:
@@ -317,6 +320,9 @@ class Distiller:
             "student_scheduler": self.student_scheduler,
         }
         return {name: part for name, part in parts.items() if part is not None}
+
+    def _networks(self) -> dict[str, nn.Module]:
+        return {n: part for n, part in self._parts().items() if n in ("teacher", "student")}
 
     def _level(self, student: Student, compile: bool | None, steps: int, watched: bool) -> Level:
         """How far ``fit`` compiles. Says why, where that is less than would pay."""
@@ -349,8 +355,8 @@ class Distiller:
         """Raise any mismatch of shapes now, and not after the burn-in."""
         if isinstance(self.student_inputs, STATELESS):
             inputs = self.student_inputs(self._on_device(inputs))
-        with torch.no_grad(), evaluating(self.student):
-            self._student_loss(inputs, self._teacher.predict(inputs))
+        [output] = outputs_of(self.student, (inputs, None), self._forward, None, False, False)
+        student_loss(self._teacher.predict(inputs), output, self.student_likelihood)
 
     def _student_loss(self, inputs: Any, target: Prediction) -> Tensor:
         output = call_model(self.student, self._on_device(inputs), self._forward)

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..priors import FractionalTanh
 from .operations import known_class
 
 PROBE_ROWS = 3
+_ONE_TRACE_AT_A_TIME = threading.Lock()  # Each patches nn.Module, and puts back what it found.
 
 
 class Trace:
@@ -36,7 +38,8 @@ class Trace:
         _refuse_hooks(self.root.model)
         tracer = _Tracer()
         try:
-            self.graph = tracer.trace(self.root)
+            with _ONE_TRACE_AT_A_TIME:
+                self.graph = tracer.trace(self.root)
         except Exception as error:
             path = next(reversed(tracer.module_stack), "model")
             raise ValueError(
@@ -139,7 +142,23 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(fx.Tracer):
+    """While it traces, fx sends it the calls of every module, those of other threads included."""
+
     proxy_buffer_attributes = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        return super().call_module(m, forward, args, kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)

@@ -22,7 +22,7 @@ from . import evidence, prior, storing, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fitting import Fit, count_examples, fit_curvature, noise_of, peek
 from .linearisation import Plan
-from .network import Network
+from .network import ONE_PASS_AT_A_TIME, Network
 from .outputs import KINDS
 from .predictive import Predictor
 from .prior import PriorPrecision
@@ -159,6 +159,7 @@ class Laplace:
             progress_bar("curvature", "examples", progress, count_examples(data)) as bar,
         ):
             plan, calls = make_plan(network, self.model, chosen, last_layer, first)
+            network.check_for_slips(self.likelihood, first)
             self._resolved(self.prior_precision, known, plan, network)
             warn_of_diagonals(self.structure, plan.blocks, network.model)
             hidden_layers = symmetry.find_hidden_layers(network, plan, calls, first)
@@ -265,6 +266,8 @@ class Laplace:
     ) -> Prediction:
         """The linearised predictive, in which the outputs are N(f(x, w), J·A⁻¹·Jᵀ).
 
+        w are the weights at ``fit``. If the model has been trained on since, it warns.
+
         Args:
             x: One batch, or an iterable of batches. Targets in it are ignored.
             differentiable: Whether gradients pass to ``x``.
@@ -277,7 +280,8 @@ class Laplace:
         """
         if link not in ("probit", "monte_carlo"):
             raise ValueError(f'link must be "probit" or "monte_carlo", but is {link!r}.')
-        draws, seed, predictor = as_count("draws", draws, least=2), as_seed(seed), self._predictor()
+        draws, seed = as_count("draws", draws, least=2), as_seed(seed)
+        predictor = self._predictor(self._fitted(may_be_stale=True))
         predictor = dataclasses.replace(predictor, network=predictor.network.with_forward(forward))
         shared = (x, self.likelihood, batch_size, differentiable)
         with predictor.network.differentiating(), torch.set_grad_enabled(differentiable):
@@ -302,7 +306,7 @@ class Laplace:
             seed: None draws one from torch's global generator.
             directory: An empty directory for the draws, if they do not fit in memory.
         """
-        n, predictor = as_count("n", n, least=1), self._predictor()
+        n, predictor = as_count("n", n, least=1), self._predictor(self._fitted())
         with predictor.network.differentiating():
             return predictor.sample(self.model, self.likelihood, n, as_seed(seed), directory)
 
@@ -344,12 +348,21 @@ class Laplace:
         std = noise_of(self.likelihood)
         return None if std is None else std.tolist()
 
-    def _fitted(self) -> Fit:
+    def _fitted(self, *, may_be_stale: bool = False) -> Fit:
         if self._fit is None:
             raise RuntimeError(
                 "This Laplace approximation is not fitted yet: call fit(data) first."
             )
-        self._fit.network.check_unchanged(self.model)
+        if (name := self._fit.network.change_in(self.model)) is not None:
+            changed = "The model's weights have changed since fit"
+            fix = "Call fit again, or load the earlier weights back."
+            if not may_be_stale:
+                raise RuntimeError(
+                    f"{changed} ({name} has), so the curvature no longer belongs to them. {fix}"
+                )
+            warnings.warn(
+                f"{changed}: this is the prediction of those that it had then. {fix}", stacklevel=3
+            )
         return self._fit
 
     def _hyperparameters(self) -> Hyperparameters:
@@ -365,9 +378,10 @@ class Laplace:
         check_prior(self.structure, plan.blocks, precisions)
         return precisions
 
-    def _predictor(self) -> Predictor:
-        fit, hyper = self._fitted(), self._hyperparameters()
-        if self._cached is None or self._cached[0].distance(hyper) > 0:
-            self._cached = None  # Frees the old bases before the new ones are made.
-            self._cached = hyper, Predictor.of(fit, hyper)
-        return self._cached[1]
+    def _predictor(self, fit: Fit) -> Predictor:
+        with ONE_PASS_AT_A_TIME:
+            hyper = self._hyperparameters()
+            if self._cached is None or self._cached[0].distance(hyper) > 0:
+                self._cached = None  # Frees the old bases before the new ones are made.
+                self._cached = hyper, Predictor.of(fit, hyper)
+            return self._cached[1]

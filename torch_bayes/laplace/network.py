@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from ..batches import Batch, Forward, call_model, uncompiled
 from ..checks import all_finite
 from ..copies import private_copy
+from ..digests import bytes_of
+from ..likelihoods import Likelihood
 from ..samples.snapshots import Subject
+from ..slips import check_batch
 from ..targets import as_columns
 
 # BackPACK's context is process-wide, and a pass swaps parts of the copy for its duration.
-_ONE_PASS_AT_A_TIME = threading.RLock()
+ONE_PASS_AT_A_TIME = threading.RLock()
 
 
 class Network:
@@ -69,14 +72,17 @@ class Network:
     def differentiating(self) -> Iterator[None]:
         """Autograd at the model's own precision, whatever mode the caller is in."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_ONE_PASS_AT_A_TIME)
+            stack.enter_context(ONE_PASS_AT_A_TIME)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             stack.enter_context(uncompiled())
-            if any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
-                # cuDNN's recurrent layers have no backward pass in eval mode.
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            cudnn, modules = torch.backends.cudnn, self.model.modules()
+            if self.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in modules):
+                # Its recurrent layers have no backward pass in eval mode. cudnn.flags() would
+                # also read the older switches for TF32, which raise once the newer have been set.
+                stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                cudnn.enabled = False
             yield
 
     @contextlib.contextmanager
@@ -90,19 +96,24 @@ class Network:
             for param in params:
                 param.requires_grad_(False)
 
-    def check_unchanged(self, model: nn.Module) -> None:
-        then, now = _tensors(self.model), _tensors(model)
+    @torch.no_grad()
+    def check_for_slips(self, likelihood: Likelihood, batch: Batch) -> None:
+        check_batch(likelihood, batch.rows(slice(2)).to(self.device), self.model, self)
+
+    def change_in(self, model: nn.Module) -> str | None:
+        """The first tensor in which ``model`` differs from this copy."""
+        with ONE_PASS_AT_A_TIME:
+            then, now = _tensors(self.model), _tensors(model)
         for name in then | now:
             if name not in then or name not in now or not _same(then[name], now[name]):
-                raise RuntimeError(
-                    f"The model's weights have changed since fit ({name} has), so the curvature no "
-                    "longer belongs to them. Call fit again, or load the earlier weights back."
-                )
+                return name
+        return None
 
     def digests(self) -> dict[str, str]:
         """A short hash of each tensor of the state dict."""
-        stored = self.model.state_dict().keys()
-        return {name: _digest(t) for name, t in _tensors(self.model).items() if name in stored}
+        with ONE_PASS_AT_A_TIME:
+            stored, tensors = self.model.state_dict().keys(), _tensors(self.model)
+        return {name: _digest(tensor) for name, tensor in tensors.items() if name in stored}
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -116,13 +127,8 @@ def _same(then: Tensor, now: Tensor) -> bool:
     if then.dtype != now.dtype or then.shape != now.shape:
         return False
     then, now = then.to_dense(), now.to_dense().to(then.device)
-    return torch.equal(then, now) or torch.equal(_bytes(then), _bytes(now))  # NaN is not NaN.
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().to_dense().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    return torch.equal(then, now) or bytes_of(then) == bytes_of(now)  # NaN is not NaN.
 
 
 def _digest(tensor: Tensor) -> str:
-    return hashlib.sha256(_bytes(tensor).cpu().numpy().data).hexdigest()[:16]
+    return hashlib.sha256(bytes_of(tensor)).hexdigest()[:16]

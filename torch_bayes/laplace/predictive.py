@@ -26,6 +26,7 @@ from ..predicting import concatenate, join
 from ..prediction import ClassPrediction, Prediction, lacks
 from ..samples import Samples
 from ..samples.averaging import Average
+from ..slips import check_outputs
 from . import covariances
 from .blocks import Block
 from .covariances import BlockSpread, HeadSpread, Rotated, Spread
@@ -128,6 +129,10 @@ class Predictor:
 
         def add(batch: Batch, linear: Linearisation) -> None:
             likelihood.predictive(output := linear.output)
+            if not (parts or waiting):
+                with torch.no_grad():
+                    again = functools.partial(self.network, batch.inputs)
+                    check_outputs(likelihood, output, self.network.model, again)
             if waiting or not (probit or self._has_whole_spread(linear)):
                 waiting.append(batch)
                 return

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch
+from ..batches import ONE_GRAPH, Batch
 from ..names import layer_of
 from . import fallback
 from .blocks import Block, Jacobian
@@ -21,6 +21,7 @@ from .linearisation import Linearisation, Plan, example_size
 from .network import Network
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_MOST_NODES = 100_000  # That are run at once, only to explain an error.
 
 
 class Trace(NamedTuple):
@@ -48,6 +49,7 @@ def make_plan(
     It runs inside ``network.differentiating()``.
     """
     inputs = probe_inputs(batch, 2, network.device)
+    _refuse_one_graph(network, inputs, batch)
     _refuse_coupled_examples(network, inputs)
     if last_layer:
         names = _last_layer(network, model, names, inputs)
@@ -134,6 +136,24 @@ def _is_layer(module: nn.Module) -> bool:
     return all(name == "parametrizations" for name, _ in module.named_children())
 
 
+@torch.no_grad()
+def _refuse_one_graph(network: Network, inputs: Any, batch: Batch) -> None:
+    """A model that takes all its rows, but not a few, holds something of their number."""
+    try:
+        network(inputs)
+    except (IndexError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or batch.size() > _MOST_NODES:
+            raise
+        try:
+            network(Batch(batch.inputs, None).to(network.device).inputs)
+        except Exception:
+            raise error from error.__cause__
+        raise ValueError(
+            f"The model runs on all {batch.size():,} rows, but not on two of them ({error}), and "
+            f"Laplace takes rows for separate examples. {ONE_GRAPH}"
+        ) from error
+
+
 def _refuse_coupled_examples(network: Network, inputs: Any) -> None:
     for name, module in network.model.named_modules():
         if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
@@ -149,7 +169,7 @@ def _refuse_coupled_examples(network: Network, inputs: Any) -> None:
         raise ValueError(
             "In eval mode an example's output is random, or depends on the rest of its batch. Pass "
             "training=self.training to functional dropout, and keep examples on the first axis "
-            "(batch_first=True)."
+            f"(batch_first=True). {ONE_GRAPH}"
         )
 
 

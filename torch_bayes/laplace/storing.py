@@ -8,17 +8,24 @@ from torch import Tensor, nn
 from .. import files
 from ..batches import Forward
 from ..fingerprint import Fingerprint
+from ..layers import Layers, check_same_layers, layers_of
+from ..wrappers import plain_names
 from .blocks import Block
 from .fitting import Fit
 from .linearisation import Plan
 from .network import Network
 from .structures import kinds
 
+SETTINGS = (
+    *("likelihood", "std", "structure", "subset", "prior_precision"),
+    *("mc_samples", "seed", "hidden_layers", "tuning"),
+)
+
 
 def save(
     path: files.PathLike, fit: Fit, settings: dict[str, Any], extra: dict[str, Tensor]
 ) -> None:
-    """``settings`` must hold the ``structure``."""
+    """``settings`` has the keys of ``SETTINGS``."""
     tensors = {
         f"curvature.{index}.{name}": tensor
         for index, curvature in enumerate(fit.curvatures)
@@ -27,7 +34,7 @@ def save(
     metadata = {
         "settings": settings,
         "model": _description(fit.network),
-        "layers": _layers(fit.network),
+        "layers": layers_of(fit.network.model),
         "has_forward": fit.network.forward is not None,
         "plan": fit.plan._asdict() | {"blocks": [block._asdict() for block in fit.plan.blocks]},
         "parts": fit.parts,
@@ -43,35 +50,52 @@ def save(
 def load(
     path: files.PathLike, model: nn.Module, forward: Forward | None
 ) -> tuple[Fit, dict[str, Any], dict[str, Tensor]]:
-    with files.reading(path, "laplace") as (file, metadata):
-        network = Network(model, forward)
-        _check_matches(metadata["model"], _description(network), path)
-        _check_call(metadata, network, path)
-        blocks = [
-            Block(**block | {"shapes": {n: tuple(shape) for n, shape in block["shapes"].items()}})
-            for block in metadata["plan"]["blocks"]
-        ]
-        settings, parts, curvatures = metadata["settings"], metadata["parts"], []
-        for index, (kind, own) in enumerate(kinds(settings["structure"], blocks)):
-            tensors = {
-                name: file.get_tensor(f"curvature.{index}.{name}").to(network.device, copy=True)
-                for name in kind.layout(own, parts)
-            }
-            curvatures.append(kind(own, tensors))
-        keys = file.keys()
-        extra = {k[6:]: file.get_tensor(k).clone() for k in keys if k.startswith("extra.")}
-    fit = Fit(
+    network = Network(model, forward)
+    with files.reading(path, "laplace") as file:
+        metadata, tensors = file.metadata, file.tensors()
+    with files.parsing(path):
+        fit, settings = _fit_from(metadata, tensors, network), metadata["settings"]
+        settings = {name: settings[name] for name in SETTINGS}
+        there = {
+            name: {key: own[key] for key in ("shape", "type", "digest")}
+            for name, own in metadata["model"].items()
+        }
+        layers, has_forward = dict(metadata["layers"]), metadata["has_forward"]
+    _check_matches(there, _description(network), path)
+    if metadata["version"] == 1:
+        layers = _layers_of_format_1(layers, network)
+    check_same_layers(layers, network.model, path)
+    if has_forward and forward is None:
+        raise ValueError(f"{path} was fitted with forward=, which no file can hold: pass it again.")
+    return fit, settings, {k[6:]: t.clone() for k, t in tensors.items() if k.startswith("extra.")}
+
+
+def _fit_from(metadata: dict[str, Any], tensors: dict[str, Tensor], network: Network) -> Fit:
+    blocks = [
+        _read(Block, block | {"shapes": {n: tuple(shape) for n, shape in block["shapes"].items()}})
+        for block in metadata["plan"]["blocks"]
+    ]
+    parts, curvatures = metadata["parts"], []
+    for index, (kind, own) in enumerate(kinds(metadata["settings"]["structure"], blocks)):
+        names = kind.layout(own, parts)
+        held = {n: tensors[f"curvature.{index}.{n}"].to(network.device, copy=True) for n in names}
+        curvatures.append(kind(own, held))
+    return Fit(
         network,
-        Plan(**metadata["plan"] | {"blocks": blocks}),
+        _read(Plan, metadata["plan"] | {"blocks": blocks}),
         curvatures,
         parts,
         None if metadata["std"] is None else torch.tensor(metadata["std"], dtype=torch.float64),
         torch.tensor(metadata["squares"], dtype=torch.float64),
         metadata["log_likelihood"],
         metadata["targets"],
-        Fingerprint(**metadata["fingerprint"]),
+        _read(Fingerprint, metadata["fingerprint"]),
     )
-    return fit, settings, extra
+
+
+def _read(kind: Any, record: dict[str, Any]) -> Any:
+    """A named tuple, in which no default stands in for a field that is lost."""
+    return kind(*(record[name] for name in kind._fields))
 
 
 def _description(network: Network) -> dict[str, dict[str, Any]]:
@@ -82,21 +106,14 @@ def _description(network: Network) -> dict[str, dict[str, Any]]:
     }
 
 
-def _layers(network: Network) -> dict[str, str]:
-    """The kinds of torch's own layers. The user's classes may be renamed."""
-    kinds = ((name, type(module)) for name, module in network.model.named_modules())
-    return {name: kind.__name__ for name, kind in kinds if kind.__module__.startswith("torch.nn")}
-
-
-def _check_call(metadata: dict[str, Any], network: Network, path: files.PathLike) -> None:
-    there, here = metadata["layers"], _layers(network)
-    if changed := [name for name in there if there[name] != here.get(name, there[name])]:
-        raise ValueError(
-            f"{path} belongs to another model: layer {changed[0]!r} is {there[changed[0]]} there, "
-            f"and {here[changed[0]]} in this one. Pass the model that was fitted."
-        )
-    if metadata["has_forward"] and network.forward is None:
-        raise ValueError(f"{path} was fitted with forward=, which no file can hold: pass it again.")
+def _layers_of_format_1(classes: dict[str, str], network: Network) -> Layers:
+    """It names the class of each of torch's own modules, and says nothing of the others."""
+    layers, plain = layers_of(network.model), plain_names(network.model)
+    for name, module in network.model.named_modules():
+        own = type(module).__name__
+        if type(module).__module__.startswith("torch.nn") and classes.get(name, own) != own:
+            layers[plain(name)] = {"kind": classes[name]}
+    return layers
 
 
 def _check_matches(there: dict[str, Any], here: dict[str, Any], path: files.PathLike) -> None:

@@ -1,5 +1,6 @@
 """Advances the chains block by block, and between blocks draws, checks and saves."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -13,12 +14,14 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..checks import DivergenceError, divergence_message
+from ..digests import digest
 from ..feed import Feed
 from ..randomness import seeded
 from ..samples import Samples
 from ..samples.collecting import STEPS_BETWEEN_CHECKS, next_draw
 from .chains import Chains
-from .resuming import Checkpoint, digest
+from .identity import Identity
+from .resuming import Checkpoint
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30
 
@@ -29,17 +32,19 @@ class Loop:
     samples: Samples
     feeds: list[Feed]
     checkpoint: Checkpoint
-    #: Fingerprints of all that must stay the same for a run to resume.
-    digests: dict[str, int]
+    #: None if there is no directory, and so nothing to resume.
+    identity: Identity | None
     seed: int
     burn_in: int
     every: int
+    first_draw: int
     #: The step by which each diverged chain was seen to have done so.
     diverged: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def run(self, steps: int, progress: bool | None) -> None:
         """Go on from the checkpoint, if there is one, until each chain has taken ``steps``."""
-        self._resume(steps)
+        with self.checkpoint.reading() if self.checkpoint.saved else contextlib.nullcontext():
+            self._resume(steps)
         chains, saved_at, interrupt = self.chains, time.monotonic(), threading.Event()
         hidden = None if progress is None else not progress
         bar = tqdm(desc="sampling", total=steps, initial=chains.steps_taken, disable=hidden)
@@ -73,7 +78,7 @@ class Loop:
         if end == draw:
             reports = chains.reports([c for c in range(chains.count) if c not in self.diverged])
             if reports:
-                self.samples.record(chains.stacks, reports, end, digest(self.digests))
+                self.samples.record(chains.stacks, reports, end, digest(["tb.sample", self.seed]))
         return end - start
 
     def _drop_diverged(self) -> None:
@@ -99,12 +104,13 @@ class Loop:
         )
 
     def _save(self) -> None:
-        if self.checkpoint.path is None:
+        if self.identity is None:
             return
         self.checkpoint.write(
             {
                 "seed": self.seed,
-                "digests": self.digests,
+                **self.identity.state_at(self.chains.steps_taken),
+                "draws": collections.Counter(self.samples.chains),
                 "chains": self.chains.state_dict(),
                 "feeds": [(feed.epoch, feed.position) for feed in self.feeds],
                 "diverged": self.diverged,
@@ -113,13 +119,10 @@ class Loop:
         )
 
     def _resume(self, steps: int) -> None:
-        if (saved := self.checkpoint.saved) is None:
+        if (saved := self.checkpoint.saved) is None or self.identity is None:
             self._save()  # From here on the directory is known to be this run's.
             return
-        digests = self.digests.items()
-        self.checkpoint.check_same_run(
-            [name for name, own in digests if own != saved["digests"][name]]
-        )
+        self.checkpoint.check_same_run(self.identity.differences(saved))
         if (taken := saved["chains"]["steps_taken"]) > steps:
             raise ValueError(
                 f"This directory's run has taken {taken:,} steps, more than steps={steps}. Raise "
@@ -137,6 +140,24 @@ class Loop:
         self.diverged, self.checkpoint.saved = saved["diverged"], None
         if self.diverged:
             self._discard(list(self.diverged))
+        self._warn_of_gaps(saved.get("draws"), taken)
+
+    def _warn_of_gaps(self, counts: dict[int, int] | None, taken: int) -> None:
+        """Format 1 has no counts, but the steps that are due tell nearly as much."""
+        held = collections.Counter(self.samples.chains)
+        if counts is None:
+            due = max(held.values(), default=0)
+            if self.chains.template.scheduler is None:  # One may skip draws, while it explores.
+                due = len(range(self.first_draw, taken + 1, self.every))
+            counts = dict.fromkeys(range(self.chains.count), due)
+        expected = {c: count for c, count in counts.items() if c not in self.diverged}
+        if short := [chain for chain, count in expected.items() if held[chain] < count]:
+            warnings.warn(
+                f"Draws are missing from {self.samples.directory}: chain {short[0]} had "
+                f"{expected[short[0]]} by step {taken:,}, and has {held[short[0]]}. The run goes "
+                "on after that gap. To have them again, start it in another directory.",
+                stacklevel=2,
+            )
 
 
 @contextlib.contextmanager

@@ -20,9 +20,10 @@ from ..samples.snapshots import Subject
 from . import memory
 from .assembly import assembled
 from .compiling import level_for
+from .identity import Identity, structure_of
 from .loop import Loop
 from .objective import Loss, keeping_attributes
-from .resuming import Checkpoint, description_of, digest, structure_of
+from .resuming import Checkpoint
 from .starts import Init
 from .template import MakeGibbs, MakeSampler, MakeScheduler, Template, built
 
@@ -111,42 +112,57 @@ def sample(
         raise RuntimeError("Sampling needs gradients: call tb.sample outside inference_mode().")
     subject = Subject(model, checked_likelihood(likelihood))
     samples = Samples(model, likelihood, directory=directory, forward=forward)
-    checkpoint = Checkpoint(directory, holds_draws=len(samples) > 0)
-    seed = checkpoint.saved["seed"] if seed is None and checkpoint.saved else as_seed(seed)
-    with seeded(seed, "sampler"):
-        template = built(model, likelihood, sampler, scheduler, prior, gibbs, gibbs_every)
-    draws = _count_draws(steps, burn_in, every, template)
+    with samples.owning():
+        checkpoint = Checkpoint(directory, holds_draws=len(samples) > 0)
+        with checkpoint.reading():
+            seed = checkpoint.saved["seed"] if seed is None and checkpoint.saved else as_seed(seed)
+        with seeded(seed, "sampler"):
+            template = built(model, likelihood, sampler, scheduler, prior, gibbs, gibbs_every)
+        first_draw = _first_draw(steps, burn_in, every, template)
 
-    prior, penalty = template.penalty, None
-    if prior is not None:
-        penalty = functools.partial(prior.penalty, template.num_data)
-    loss = Loss(model, likelihood, forward, penalty)
-    level = level_for(compile, steps * _evaluations_a_step(template))
-    with keeping_attributes(model):
-        batched, feeds = assembled(
-            subject, template, loss, data, batch_size, chains, init, seed, level, compile is True
-        )
-        if directory is None:
-            memory.check_draws_fit(chains * draws, subject.tensors())
-        fixed = {name: t for name, t in subject.tensors().items() if name not in batched.stacks}
-        settings = {
-            "seed": seed,
-            "chains": chains,
-            "batch_size": batch_size,
-            "burn_in": burn_in,
-            "every": every,
-            "init": init,
-            **template.settings(),
-            "scheduler": batched.state_dict()["scheduler"],
-            "data": description_of(data),
-            "fixed weights or likelihood": fixed,
-            "model": [subject.description(), structure_of(model)],
-        }
-        digests = {name: digest(value) for name, value in settings.items()}
-        # One chain's NaN must not stop the others, as a likelihood's distribution would have it.
-        with unvalidated():
-            loop = Loop(batched, samples, feeds, checkpoint, digests, seed, burn_in, every)
-            loop.run(steps, progress)
+        prior, penalty = template.penalty, None
+        if prior is not None:
+            penalty = functools.partial(prior.penalty, template.num_data)
+        loss = Loss(model, likelihood, forward, penalty)
+        level = level_for(compile, steps * _evaluations_a_step(template))
+        with keeping_attributes(model):
+            batched, feeds = assembled(
+                subject,
+                template,
+                loss,
+                data,
+                batch_size,
+                chains,
+                init,
+                seed,
+                level,
+                compile is True,
+            )
+            identity = None
+            if directory is None:
+                draws = len(range(first_draw, steps + 1, every))
+                memory.check_draws_fit(chains * draws, subject.tensors())
+            else:
+                fixed = {n: t for n, t in subject.tensors().items() if n not in batched.stacks}
+                settings = {
+                    "seed": seed,
+                    "chains": chains,
+                    "batch_size": batch_size,
+                    "burn_in": burn_in,
+                    "every": every,
+                    "init": init,
+                    **template.settings(),
+                    "scheduler": batched.state_dict()["scheduler"],
+                    "fixed weights or likelihood": fixed,
+                    "model": [subject.description(), structure_of(model)],
+                }
+                identity = Identity(settings, data, template)
+            # One chain's NaN must not stop the others, as a distribution's own checks would.
+            with unvalidated():
+                thinning = burn_in, every, first_draw
+                Loop(batched, samples, feeds, checkpoint, identity, seed, *thinning).run(
+                    steps, progress
+                )
     on_cuda = batched.device.type == "cuda"
     # The chains hold their own bound methods. That cycle would keep them and the data alive.
     vars(batched).clear()
@@ -155,7 +171,7 @@ def sample(
     return samples
 
 
-def _count_draws(steps: int, burn_in: int, every: int, template: Template) -> int:
+def _first_draw(steps: int, burn_in: int, every: int, template: Template) -> int:
     warmup = max(group.get("warmup", 0) for group in template.sampler.param_groups)
     if (first := next_draw(warmup, burn_in, every)) > steps:
         also = f", and the sampler's warmup={warmup}" if warmup else ""
@@ -163,7 +179,7 @@ def _count_draws(steps: int, burn_in: int, every: int, template: Template) -> in
             f"steps={steps} gives no draw with burn_in={burn_in} and every={every}{also}. It "
             f"counts all steps: raise it to {first} at least."
         )
-    return (steps - first) // every + 1
+    return first
 
 
 def _evaluations_a_step(template: Template) -> int:

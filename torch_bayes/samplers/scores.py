@@ -6,9 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, Forward, as_batch, call_model, device_of
+from ..batches import Forward, as_batch, call_model, device_of
 from ..checks import check_fits
 from ..likelihoods import Likelihood, checked_likelihood, terms_by_row
+from ..replicas import replica
 from ..samples import batch_norm
 from ..samples.snapshots import Snapshot, Subject
 
@@ -42,18 +43,20 @@ def per_example_closure(
             "BatchNorm in train mode, or without running statistics, ties the examples together. "
             "Let it track them, and call model.eval()."
         )
-    whole, slots = whole.to(device_of(model)), subject.slots()
+    whole, slots = whole.mapped(Tensor.detach).to(device_of(model)), subject.slots()
     params = {name: p for name, p in model.named_parameters(prefix="model") if p.requires_grad}
 
-    def loss_of(rows: Batch) -> Tensor:
-        assert rows.targets is not None
-        return likelihood.loss(call_model(model, rows.inputs, forward), rows.targets)
+    def loss_of(own: Subject, place: Tensor) -> Tensor:
+        inputs, targets = whole.rows(place.unsqueeze(0))
+        return likelihood.loss(call_model(own.model, inputs, forward), cast(Tensor, targets))
 
     def one_loss(weights: Snapshot, place: Tensor) -> Tensor:
         placed = {slot: weights[name] for slot, name in slots.items() if name in weights}
-        call = (lambda: loss_of(whole.rows(place.unsqueeze(0))),)
-        return torch.func.functional_call(subject, placed, call, tie_weights=False)
+        own = replica(subject)
+        call = (lambda: loss_of(own, place),)
+        return torch.func.functional_call(own, placed, call, tie_weights=False)
 
+    @torch.enable_grad()
     def closure() -> Tensor:
         targets = cast(Tensor, whole.targets)
         _check_room(whole.size(), list(params.values()))
@@ -69,9 +72,12 @@ def per_example_closure(
             grads, losses = each({name: param.detach() for name, param in params.items()}, places)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # vmap lacks recurrent and sparse layers: the step must loop.
-            losses = torch.stack([loss_of(whole.rows(place[None])) for place in places])
-            return losses * shares.to(losses)
+        except RuntimeError:  # vmap lacks recurrent and sparse layers.
+            losses = None
+        # Losses with a graph came by parameters that have no stand-in, such as the likelihood's.
+        if losses is None or losses.requires_grad:
+            losses = torch.stack([loss_of(subject, place) for place in places])
+            return losses * shares.to(losses)  # The step loops over these.
         shares = shares.to(losses)
         for name, param in params.items():
             setattr(param, "grad_sample", grads[name] * shares.view(-1, *[1] * param.ndim))  # noqa: B010

@@ -3,14 +3,38 @@
 import collections
 import contextlib
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .. import shards
 from ..ranks import Ranks, ranks_sharding
 from .ledger import Draw, Ledger
 from .snapshots import PRIOR, Snapshot
-from .stores import Description, MemoryStore, Store
+from .stores import Description, DroppedError, MemoryStore, Reader, Store
+
+# Held for moments only. One in each object would keep it from being copied or pickled.
+BOOKKEEPING = threading.RLock()
+
+
+class View(NamedTuple):
+    """The draws at one moment, for a reader beside a writer."""
+
+    draws: list[Draw]
+    weights: list[float]
+    read: Reader
+
+    def read_or_neighbour(self, row: int) -> Snapshot:
+        """Where a draw has been dropped meanwhile, its weight goes to the nearest that is left."""
+        try:
+            return self.read(own := self.draws[row])
+        except DroppedError:
+            chain = (draw for draw in self.draws if draw.chain == own.chain)
+            for draw in sorted(chain, key=lambda draw: abs(draw.start - own.start)):
+                with contextlib.suppress(DroppedError):
+                    return self.read(draw)
+            raise
 
 
 class Archive:
@@ -36,23 +60,35 @@ class Archive:
 
     @contextlib.contextmanager
     def claiming(self, chain: int, *, verify: bool = False) -> Iterator[None]:
-        """Keep other writers out. ``verify`` also refuses a chain that one has changed."""
+        """Keep other writers out. ``verify`` looks at every file, for what one has changed."""
         if chain in self._claimed or chain in self._followed:
             yield
             return
-        with self.store.locked(chain):
-            if verify:
-                self.store.take_over(chain, self.ledger.chains.get(chain, []))
+        with self.store.claim(chain, self.ledger.chains.get(chain, []), verify):
             self._claimed.add(chain)
             try:
                 yield
             finally:
                 self._claimed.remove(chain)
 
-    def read(self, draw: Draw) -> Snapshot:
+    def read(self, draw: Draw, store: Store | None = None) -> Snapshot:
+        store = store or self.store
         if draw.chain in self._followed:
-            self.store.wait_for(draw)
-        return self.store.read(draw)
+            store.wait_for(draw)
+        return store.read(draw)
+
+    def view(self) -> View:
+        with BOOKKEEPING:
+            ledger, store = self.ledger, self.store.pinned()
+            others = ledger.chains.keys() - self._claimed - self._followed
+            if any((dropped := {chain: store.dropped(chain) for chain in others}).values()):
+                kept = (d for d in ledger.draws() if d.number not in dropped.get(d.chain, ()))
+                ledger = Ledger(kept) or ledger  # With none left, reading says why.
+            return View(ledger.draws(), ledger.weights(), lambda draw: self.read(draw, store))
+
+    def replace(self, store: Store, ledger: Ledger) -> None:
+        with BOOKKEEPING:
+            self.store, self.ledger = store, ledger
 
     def put(self, draw: Draw, snapshot: Snapshot, description: Description) -> None:
         """``write``, after a look at the draw's noise and at the room for it."""
@@ -79,7 +115,8 @@ class Archive:
                         self.store.write(draw, snapshot, parts, description)
             finally:
                 collections.deque(parts, maxlen=0)  # The other ranks are waiting for these shards.
-        self.ledger.append(draw)
+        with BOOKKEEPING:
+            self.ledger.append(draw)
         self.written.add(draw.chain)
 
     def rewind(self, chain: int, step: int) -> None:
@@ -92,7 +129,7 @@ class Archive:
             self._drop(self.ledger.most_redundant())
 
     def _drop(self, draw: Draw) -> None:
-        if draw.chain not in self._followed:
-            with self.claiming(draw.chain):
+        with self.claiming(draw.chain), BOOKKEEPING:
+            if draw.chain not in self._followed:
                 self.store.delete(draw)
-        self.ledger.remove(draw)
+            self.ledger.remove(draw)

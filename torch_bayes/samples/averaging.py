@@ -1,5 +1,6 @@
 """The weighted average of single networks' predictions, built up one draw at a time."""
 
+import copy
 import math
 from typing import Any
 
@@ -35,6 +36,12 @@ class Average:
                 self._keep(log_probs=prediction.log_probs)
             self._sum(prediction, weight)
         self.weights.append(weight)
+
+    def copy(self) -> "Average":
+        """One that later draws leave as it is. No tensor is copied."""
+        other = copy.copy(self)
+        other.weights, other.kept = [*self.weights], {n: [*own] for n, own in self.kept.items()}
+        return other
 
     def result(self) -> Prediction:
         total = math.fsum(self.weights)

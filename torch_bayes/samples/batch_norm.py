@@ -1,7 +1,7 @@
 """Estimates BatchNorm's statistics anew, for the weights that a model has now."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,14 +48,15 @@ def statistics_of(layer: Any) -> list[Tensor]:
     return [layer.running_mean, layer.running_var, layer.num_batches_tracked]
 
 
-def estimate(layers: list[Any], run_on_data: Callable[[], object]) -> None:
-    """Set the statistics in place. A layer that the data never reach keeps its own."""
+@contextlib.contextmanager
+def estimating(layers: list[Any]) -> Iterator[None]:
+    """Sets the statistics from the passes within. A layer that none reaches keeps its own."""
     pools = {layer: _Pool() for layer in layers}
     with contextlib.ExitStack() as hooks:
         for layer, pool in pools.items():
             hooks.enter_context(layer.register_forward_pre_hook(pool, with_kwargs=True))
         hooks.enter_context(uncompiled())
-        run_on_data()
+        yield
     for layer, pool in pools.items():
         if pool.count == 1:
             raise ValueError("A variance needs more than one value a channel: pass more data.")

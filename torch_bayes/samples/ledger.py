@@ -1,9 +1,12 @@
 """Which draws a store holds, what each weighs, and which to drop when it is full."""
 
 import bisect
+import heapq
 import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from ..checks import as_count, as_real
 
 
 class Draw(NamedTuple):
@@ -26,7 +29,12 @@ class Draw(NamedTuple):
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Draw":
-        return cls(**record)._replace(precisions=tuple(record["precisions"]))
+        draw = cls(**{name: record[name] for name in cls._fields})
+        as_real("a draw's weight", draw.weight, positive=True)
+        as_real("a draw's start", draw.start)
+        for name in ("chain", "number", "step"):
+            as_count(f"a draw's {name}", record[name] or 0)
+        return draw._replace(precisions=tuple(record["precisions"]))
 
     @property
     def end(self) -> float:
@@ -44,11 +52,23 @@ class Ledger:
         self.chains: dict[int, list[Draw]] = {}
         self._collected: dict[int, list[Draw]] = {}  # Those that came from a sampler.
         self._resumed_at: dict[int, float] = {}
+        self._count = 0
+        # For chains that are being thinned, heaps of (gap, number). Outdated entries stay in them.
+        self._gaps: dict[int, list[tuple[float, int]]] = {}
         for draw in sorted(draws):
             self.append(draw)
 
     def __len__(self) -> int:
-        return sum(map(len, self.chains.values()))
+        return self._count
+
+    def __getitem__(self, index: int) -> Draw:
+        """As ``draws()[index]``, without making that list."""
+        index %= self._count
+        for chain in sorted(self.chains):
+            if index < len(draws := self.chains[chain]):
+                break
+            index -= len(draws)
+        return draws[index]
 
     def draws(self) -> list[Draw]:
         return [draw for chain in sorted(self.chains) for draw in self.chains[chain]]
@@ -79,21 +99,32 @@ class Ledger:
         for chains in self._lists_of(draw):
             chains.setdefault(draw.chain, []).append(draw)
         self._resumed_at.pop(draw.chain, None)
+        self._count += 1
+        self._note_gap(draw.chain, len(self.chains[draw.chain]) - 2)
 
     def remove(self, draw: Draw) -> None:
+        place = _place(self.chains[draw.chain], draw.number)
         for chains in self._lists_of(draw):
-            draws = chains[draw.chain]
-            del draws[bisect.bisect_left(draws, draw.number, key=lambda each: each.number)]
-            if not draws:
+            del chains[draw.chain][_place(chains[draw.chain], draw.number)]
+            if not chains[draw.chain]:
                 del chains[draw.chain]
+        self._count -= 1
+        for neighbour in (place - 1, place):
+            self._note_gap(draw.chain, neighbour)
 
     def most_redundant(self) -> Draw:
         """The draw, in the longest chain, whose removal leaves the smallest gap."""
         draws = max(self.chains.values(), key=len)
         if len(draws) < 3:
             return draws[0]
-        inner = range(1, len(draws) - 1)
-        return draws[min(inner, key=lambda i: draws[i + 1].start - draws[i - 1].end)]
+        heap = self._gaps.setdefault(draws[0].chain, [])
+        if not 0 < len(heap) < 4 * len(draws):
+            heap[:] = sorted(_gap(draws, place) for place in range(1, len(draws) - 1))
+        while True:
+            place = _place(draws, heap[0][1])
+            if 0 < place < len(draws) - 1 and _gap(draws, place) == heap[0]:
+                return draws[place]
+            heapq.heappop(heap)
 
     def rewind(self, chain: int, step: int) -> list[Draw]:
         """The draws to remove, from the first after ``step`` on, for the chain to resume there."""
@@ -140,3 +171,15 @@ class Ledger:
 
     def _lists_of(self, draw: Draw) -> list[dict[int, list[Draw]]]:
         return [self.chains, self._collected] if draw.run else [self.chains]
+
+    def _note_gap(self, chain: int, place: int) -> None:
+        if chain in self._gaps and 0 < place < len(self.chains.get(chain, ())) - 1:
+            heapq.heappush(self._gaps[chain], _gap(self.chains[chain], place))
+
+
+def _place(draws: list[Draw], number: int) -> int:
+    return bisect.bisect_left(draws, number, key=lambda draw: draw.number)
+
+
+def _gap(draws: list[Draw], place: int) -> tuple[float, int]:
+    return draws[place + 1].start - draws[place - 1].end, draws[place].number

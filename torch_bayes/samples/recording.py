@@ -19,6 +19,7 @@ from ..wrappers import plain_names
 from . import stores
 from .archive import Archive
 from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching
+from .directory import DirectoryStore
 from .ledger import Draw
 from .snapshots import Snapshot, stored_likelihood
 from .source import Digests, Source
@@ -47,7 +48,7 @@ class Recorder:
         self._collecting: set[int] = set()
         self._assigned: set[int] = set()
         if directory is not None:
-            self._reopen(stores.DirectoryStore(directory))
+            self._reopen(DirectoryStore(directory))
 
     @property
     def model(self) -> nn.Module:
@@ -55,13 +56,14 @@ class Recorder:
 
     @property
     def likelihood(self) -> Likelihood | None:
+        """As it was given. Each draw has its own noise level: see ``hyperparameters``."""
         return self._source.likelihood
 
     @property
     def directory(self) -> Path | None:
         """Where the draws are, or None if they are in memory."""
         store = self._archive.store
-        return store.directory if isinstance(store, stores.DirectoryStore) else None
+        return store.directory if isinstance(store, DirectoryStore) else None
 
     def __len__(self) -> int:
         return len(self._archive.ledger)
@@ -94,7 +96,6 @@ class Recorder:
         thinning, chain = Thinning(sampler, self.model, burn_in, every), as_count("chain", chain)
         if chain in self._collecting:
             raise ValueError(f"Chain {chain} is already being collected: pass another chain=.")
-        self._archive.ledger.check_same_run(chain, *identity(sampler))
         left_out = self._left_out({p for group in sampler.param_groups for p in group["params"]})
 
         @functools.cache
@@ -122,9 +123,29 @@ class Recorder:
             held.callback(self._collecting.remove, chain)
             if not has_peers():  # Otherwise the first step tells: a trainer may yet wrap the model.
                 claim()
+            self._archive.ledger.check_same_run(chain, *identity(sampler))
             self._archive.written.add(chain)  # Even one that resumes with no draw left to take.
             with watching(thinning, rewind, take):
                 yield self
+
+    @contextlib.contextmanager
+    def owning(self) -> Iterator[None]:
+        """For ``tb.sample``: keeps every other writer out of the directory, or is refused."""
+        if not isinstance(store := self._archive.store, DirectoryStore):
+            yield
+            return
+        with store.owning():
+            if store.has_changed(self._archive.ledger.draws()):
+                self._reopen(store)
+            yield
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[Self]:
+        """``owning``, for calls that need the directory empty."""
+        with self.owning():
+            if len(self):
+                raise ValueError(f"{self.directory} already holds draws: give an empty directory.")
+            yield self
 
     def record(self, stacks: Snapshot, reports: dict[int, Report], step: int, origin: int) -> None:
         """For ``tb.sample``: a draw of each chain that reports, from its row of ``stacks``."""
@@ -166,7 +187,7 @@ class Recorder:
             archive.write(Draw.from_json(record), snapshot, state["description"])
         if state["draws"]:
             self._adopt(state["description"], state["snapshots"][-1], "The checkpoint")
-        self._archive.store, self._archive.ledger = archive.store, archive.ledger
+        self._archive.replace(archive.store, archive.ledger)
         self._archive.written |= archive.written
 
     def _state_of(self, draws: list[Draw]) -> dict[str, Any]:
@@ -193,24 +214,26 @@ class Recorder:
             self._source.fix(left_out)
         if not self._source.is_finite():
             raise DivergenceError(divergence_message(draw.step))
-        chains = {*self._archive.ledger.chains, draw.chain}
-        if self.max_samples is not None and len(chains) > self.max_samples:
+        chains = self._archive.ledger.chains
+        if self.max_samples and len(chains) + (draw.chain not in chains) > self.max_samples:
             raise ValueError(f"max_samples={self.max_samples} leaves no room for another chain.")
         self._archive.put(draw, self._source.stored() | precisions, self._source.description())
         self._archive.thin_to(self.max_samples)
 
-    def _reopen(self, store: stores.DirectoryStore) -> None:
+    def _reopen(self, store: DirectoryStore) -> None:
         draws: list[Draw] = []
         checked = None
-        for draw, metadata in store.scan():
-            description = {name: value for name, value in metadata.items() if name != "draw"}
+        for draw, description in store.scan():
             if description != checked:
-                if draws and description.get("fixed", {}) != self._source.fixed:
+                if draws and description["fixed"] != self._source.fixed:
                     raise ValueError(
                         f"The draws in {store.directory} were taken beside different fixed "
                         "weights, so no one model serves them all. Give each run a directory."
                     )
-                self._adopt(metadata, store.read(draw), store.directory)
+                try:
+                    self._adopt(description, store.read(draw), store.directory)
+                except stores.DroppedError:
+                    continue
                 checked = description
             draws.append(draw)
         # A run that is killed between a write and a deletion leaves one too many.

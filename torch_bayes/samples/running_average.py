@@ -1,17 +1,22 @@
 """A model average on fixed inputs that stores no weights."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
 from torch import nn
 
-from ..batches import NO_INPUTS, Forward, batches, device_of
+from ..batches import NO_INPUTS, Forward, batches, device_of, tensors_in
 from ..checks import DivergenceError, all_finite, as_real, divergence_message
+from ..digests import digest, digest_of_rows
+from ..layers import check_same_layers, layers_of
 from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import join, predict
+from ..predicting import join, predictions_of
 from ..prediction import Prediction, summary
 from ..wrappers import unwrapped
+from .archive import BOOKKEEPING
 from .averaging import Average, finite_average
 from .collecting import Chain, Thinning, identity, watching
 
@@ -93,15 +98,17 @@ class RunningAverage:
                 "The average is empty. Train inside `with average.collect(sampler)` for at least "
                 "burn_in + every steps, or call add()."
             )
-        return finite_average(join([self._average.result()], joint=joint))
+        return finite_average(join([self._so_far().result()], joint=joint))
 
     def state_dict(self) -> dict[str, Any]:
         """The sums so far, to be saved beside the model's and the sampler's state."""
-        return self._average.state_dict() | {"last_steps": dict(self._last_steps)}
+        own = {"last_steps": dict(self._last_steps), "layers": layers_of(self.model)}
+        return self._so_far().state_dict() | own | {"inputs": self._digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore an average over the same inputs."""
-        if missing := sorted(self.state_dict().keys() - state.keys()):
+        needed = {*self._average.state_dict(), "last_steps"}  # Release 0.1.0 kept no more.
+        if missing := sorted(needed - state.keys()):
             raise ValueError(
                 f"This is not a RunningAverage's state: it lacks {', '.join(missing)}."
             )
@@ -114,14 +121,34 @@ class RunningAverage:
                     f"The saved average has shape {tuple(saved)}, but this one's model and inputs "
                     f"give {tuple(own)}. Build it on the same model and inputs."
                 )
+            if state.get("inputs", self._digest) != self._digest:
+                raise ValueError(
+                    "The saved average is of other inputs, or of these in another order, and later "
+                    "draws would be mixed with it row by row. Build it on the same inputs."
+                )
+            if "layers" in state:
+                check_same_layers(state["layers"], self.model, "The saved average")
         self._average, self._last_steps = average, dict(state["last_steps"])
 
+    @functools.cached_property
+    def _digest(self) -> int:
+        """Of the inputs' values, however they are cut into batches."""
+        columns = itertools.zip_longest(*(tensors_in(batch.inputs) for batch in self._batches))
+        return digest(
+            [digest_of_rows(t for t in own if t is not None and t.ndim) for own in columns]
+        )
+
     def _predict_now(self) -> Prediction:
-        # DDP's forward pass would send the buffers, and wait for ranks that keep no average.
-        return predict(unwrapped(self.model), self._batches, self.likelihood, forward=self.forward)
+        own = unwrapped(self.model), self._batches, self.likelihood, self.forward
+        return join(predictions_of(*own, checked=not len(self)))
 
     def _add(self, weight: float, step: int | None) -> None:
         prediction = self._predict_now()
         if not all_finite([*self.model.parameters(), summary(prediction)]):
             raise DivergenceError(divergence_message(step))
-        self._average.add(prediction, weight)
+        with BOOKKEEPING:
+            self._average.add(prediction, weight)
+
+    def _so_far(self) -> Average:
+        with BOOKKEEPING:  # Another thread may be adding a draw.
+            return self._average.copy()

@@ -1,7 +1,8 @@
 """A store of posterior draws, and the model average over them."""
 
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,14 +13,17 @@ from ..batches import Forward, call_model
 from ..checks import all_finite, as_count, check_fits
 from ..files import PathLike
 from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import concatenate, join, over_batches
+from ..predicting import concatenate, inputs_of, join
 from ..prediction import Prediction
 from ..ranks import Ranks, has_peers
 from . import batch_norm, exporting, stores
+from .archive import View
 from .averaging import Average, finite_average
 from .ledger import Draw
 from .recording import Recorder
 from .snapshots import Snapshot
+from .source import Source
+from .staging import DrawStage
 
 
 class Samples(Recorder):
@@ -30,7 +34,7 @@ class Samples(Recorder):
     Each draw keeps its own parameters, buffers and noise level. ``samples[i]`` is a state dict.
 
     Args:
-        model: The network that the sampler moves. Predicting leaves it unchanged. It may be
+        model: The network that the sampler moves. Predicting only reads it. It may be
             compiled, wrapped or sharded: draws have the plain model's names and shapes.
         likelihood: What its outputs mean.
         directory: Keeps draws on disk, with flat memory. An existing directory reopens.
@@ -84,7 +88,7 @@ class Samples(Recorder):
         """All that a draw stores, named "model.…", "likelihood.…" and "prior.…". Not copies."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no draw {index}: these Samples hold {len(self)}.")
-        return self._archive.read(self._archive.ledger.draws()[index])
+        return self._archive.read(self._archive.ledger[operator.index(index)])
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         return (self[index] for index in range(len(self)))
@@ -106,26 +110,20 @@ class Samples(Recorder):
 
         For regression, ``joint=True`` adds ``covariance`` and ``sample_functions``.
         """
-        draws, weights, run = self._draws(), self._archive.ledger.weights(), self._runner()
+        view, stage = self._view(), self._stage(forward, differentiable)
         if likelihood is None and self.likelihood is None:
             raise ValueError(
                 "These Samples have no likelihood: pass one, as in predict(x, tb.Categorical())."
             )
-        used = checked_likelihood(self.likelihood if likelihood is None else likelihood)
-
-        def predict_batch(inputs: Any) -> Prediction:
-            def predict_draw() -> Prediction:
-                return used.predictive(self._output(inputs, forward))
-
-            average = Average(expected=len(draws))
-            for draw, weight in zip(draws, weights, strict=True):
-                snapshot = self._archive.read(draw)
-                if likelihood is not None:  # It counts as given, even if it is our own object.
-                    snapshot = {k: t for k, t in snapshot.items() if k.startswith("model.")}
-                average.add(run(snapshot, predict_draw), weight)
-            return average.result()
-
-        parts = over_batches(predict_batch, self.model, x, batch_size, differentiable)
+        # One that is passed counts as given, even if it is our own object: no draw's noise is used.
+        given = None if likelihood is None else checked_likelihood(likelihood)
+        parts: list[Prediction] = []
+        for inputs in inputs_of(x, self.model, batch_size, differentiable):
+            average = Average(expected=len(view.draws))
+            for row, weight in enumerate(view.weights):
+                snapshot, is_first = view.read_or_neighbour(row), not (parts or row)
+                average.add(stage.predict(snapshot, inputs, given, checked=is_first), weight)
+            parts.append(average.result())
         return finite_average(join(parts, joint=joint))
 
     def outputs(
@@ -137,38 +135,51 @@ class Samples(Recorder):
         forward: Forward | None = None,
     ) -> Tensor:
         """The network's outputs under each draw, in eval mode: (draw, n, …)."""
-        draws, run = self._draws(), self._runner()
-
-        def run_batch(inputs: Any) -> Tensor:
+        view, stage, parts = self._view(), self._stage(forward, differentiable), []
+        for inputs in inputs_of(x, self.model, batch_size, differentiable):
             outputs = []
-            for draw in draws:
-                output = run(self._archive.read(draw), lambda: self._output(inputs, forward))
-                check_fits(len(draws) * output.nbytes, "The outputs", "Pass fewer inputs.")
-                outputs.append(output)
-            return torch.stack(outputs)
-
-        return concatenate(over_batches(run_batch, self.model, x, batch_size, differentiable), 1)
+            for draw in view.draws:
+                outputs.append(stage.output(view.read(draw), inputs))
+                size = len(view.draws) * outputs[0].nbytes
+                check_fits(size, "The outputs", "Pass fewer inputs.")
+            parts.append(torch.stack(outputs))
+        return concatenate(parts, 1)
 
     def stack(self, *, trim: bool = False) -> dict[str, Tensor]:
-        """Each stored tensor of the state dict, with shape (chain, draw, …).
+        """Each stored tensor of the model's state dict, with shape (chain, draw, …).
 
-        With ``trim``, longer chains lose their first draws to match the shortest.
+        With ``trim``, longer chains lose their first draws to match the shortest. The noise level
+        and the precisions are in ``hyperparameters``.
         """
-        chains = exporting.even_chains(self._draws(), trim)
-        return self._source.as_state_dict(exporting.stacked(chains, self._read))
+        return self._source.as_state_dict(exporting.stacked(*self._even_chains(trim)))
+
+    def hyperparameters(self, *, trim: bool = False) -> dict[str, Tensor]:
+        """Each draw's "likelihood.std" and the like, and sampled "prior.…", as (chain, draw, …).
+
+        Example:
+            >>> model, data = nn.Linear(1, 1), (torch.randn(200, 1), 3 * torch.randn(200))
+            >>> def hmc(params):
+            ...     return tb.HMC(params, 0.01, num_data=200, prior_precision=1.0, warmup=0)
+            >>> samples = tb.sample(model, tb.Gaussian(1.0), data, sampler=hmc, steps=9, gibbs=True)
+            >>> round(samples.hyperparameters()["likelihood.std"].mean().item())
+            3
+        """
+        chains, read = self._even_chains(trim)
+        return exporting.stacked(
+            chains, lambda draw: {n: t for n, t in read(draw).items() if not n.startswith("model.")}
+        )
 
     def to_arviz(self, *, trim: bool = False) -> Any:
         """The draws, sampled precisions and the sampler's statistics, as ArviZ's own container."""
-        chains = exporting.even_chains(self._draws(), trim)
-        return exporting.to_arviz(self._source, chains, self._read)
+        return exporting.to_arviz(self._source, *self._even_chains(trim))
 
     def subset(self, count: int, *, generator: torch.Generator | None = None) -> "Samples":
         """At most ``count`` draws, spread over the run, whose average is unbiased for this one's.
 
         This is systematic resampling, with one number from ``generator`` or the global one.
         """
-        draws, count = self._draws(), as_count("count", count, least=1)
-        edges = self.weights.cumsum(0)
+        view, count = self._view(), as_count("count", count, least=1)
+        edges = torch.tensor(view.weights, dtype=torch.float64).cumsum(0)
         offset = torch.rand((), dtype=torch.float64, generator=generator)
         points = (torch.arange(count) + offset) / count * edges[-1]
         rows, repeats = torch.searchsorted(edges[:-1], points, right=True).unique(
@@ -176,8 +187,8 @@ class Samples(Recorder):
         )
         subset = self._empty_copy()
         for row, weight in zip(rows.tolist(), repeats.tolist(), strict=True):
-            draw = subset._archive.ledger.next_draw(draws[row].chain, float(weight))
-            subset._put(draw, self._archive.read(draws[row]))
+            draw = subset._archive.ledger.next_draw(view.draws[row].chain, float(weight))
+            subset._put(draw, view.read_or_neighbour(row))
         return subset
 
     def with_batch_norm_from(
@@ -198,31 +209,33 @@ class Samples(Recorder):
             directory: An empty directory for the result, which is otherwise in memory.
             batch_size, forward: As for ``predict``.
         """
-        draws, run, model = self._draws(), self._runner(), self._source.model
-        layers, result = batch_norm.layers_of(model), self._empty_copy(directory)
+        view, stage = self._view(), self._stage(forward, differentiable=False)
         data = list(data) if isinstance(data, Iterator) else data
+        read, layers = self._filled(view), batch_norm.layers_of(self.model)
         statistics = {tensor for layer in layers for tensor in batch_norm.statistics_of(layer)}
         names = [name for name, tensor in self._source.tensors().items() if tensor in statistics]
 
-        def feed(inputs: Any) -> None:
-            self._output(inputs, forward)
+        def estimated(own: Source) -> tuple[Tensor, Snapshot]:
+            with batch_norm.estimating(batch_norm.layers_of(own.model)):
+                for inputs in inputs_of(data, self.model, batch_size, differentiable=False):
+                    output = call_model(own.model, inputs, forward or self.forward)
+            members = own.members()
+            return output, {name: members[name] for name in names}
 
-        def estimated() -> Snapshot:
-            batch_norm.estimate(layers, lambda: over_batches(feed, model, data, batch_size, False))
-            own = self._source.tensors()
-            return {name: own[name] for name in names}
-
-        for draw in draws:
-            snapshot = self._read(draw)
-            found = run(snapshot | {name: snapshot[name].clone() for name in names}, estimated)
-            if not all_finite(found.values()):
-                raise ValueError("The statistics hold NaN or infinity: check that the data do not.")
-            result._put(draw, snapshot | found)
+        with self._empty_copy(directory).filling() as result:
+            for draw in view.draws:
+                found = stage.run(snapshot := read(draw), estimated)[1]
+                if not all_finite(found.values()):
+                    raise ValueError(
+                        "The statistics hold NaN or infinity: check that the data do not."
+                    )
+                result._put(draw, snapshot | found)
         return result
 
     def save(self, path: PathLike) -> None:
         """Write all draws, their weights and the likelihood to one safetensors file."""
-        stores.save(path, self._draws(), self._read, self._source.description())
+        view = self._view()
+        stores.save(path, view.draws, self._filled(view), self._source.description())
 
     @classmethod
     def load(
@@ -252,8 +265,8 @@ class Samples(Recorder):
             opened._source.check_fixed()
             return opened if directory is None else cls.merge([opened], directory=directory)
         samples = cls(model, likelihood, directory=directory, forward=forward)
-        samples._check_empty(directory)
-        with stores.open_saved(path) as (draws, read, description):
+        with samples.filling():
+            draws, read, description = stores.open_saved(path)
             samples._adopt(description, read(draws[-1]), path)
             samples._source.check_fixed()
             samples._archive.store.reserve(len(draws), read(draws[0]))
@@ -274,22 +287,8 @@ class Samples(Recorder):
         likelihood = next((part.likelihood for part in parts if part.likelihood is not None), None)
         forward = next((part.forward for part in parts if part.forward is not None), None)
         merged = cls(parts[0].model, likelihood, directory=directory, forward=forward)
-        merged._check_empty(directory)
-        for index, part in enumerate(parts):
-            merged._source.check_matches(part._source.description(), f"Part {index}")
-        # Weights that some part sampled, or fixed at other values, go into every draw.
-        fixed = [part._source.fixed.items() for part in parts if len(part)] or [{}.items()]
-        merged._source.fixed = {n: d for n, d in fixed[0] if all((n, d) in own for own in fixed)}
-        merged._archive.store.reserve(sum(map(len, parts)), merged._source.stored())
-        for part in parts:
-            live = part._source.tensors()
-            if lacking := {n: live[n] for n in part._source.fixed if n not in merged._source.fixed}:
-                part._source.check_fixed()
-            for chain, draws in sorted(part._archive.ledger.chains.items()):
-                taken = merged._archive.ledger.chains
-                number = max(taken) + 1 if chain in taken else chain
-                for draw in draws:
-                    merged._put(draw._replace(chain=number), lacking | part._read(draw))
+        with merged.filling():
+            merged._take_in(parts)
         return merged
 
     def gather(self, group: Any = None) -> Self:
@@ -321,36 +320,48 @@ class Samples(Recorder):
             parts[-1].load_state_dict(each)
         return self.merge(parts)
 
-    def _check_empty(self, directory: PathLike | None) -> None:
-        if len(self):
-            raise ValueError(f"{directory} already holds draws: give an empty directory.")
+    def _take_in(self, parts: list["Samples"]) -> None:
+        for index, part in enumerate(parts):
+            self._source.check_matches(part._source.description(), f"Part {index}")
+        # Weights that some part sampled, or fixed at other values, go into every draw.
+        fixed = [part._source.fixed.items() for part in parts if len(part)] or [{}.items()]
+        self._source.fixed = {n: d for n, d in fixed[0] if all((n, d) in own for own in fixed)}
+        self._archive.store.reserve(sum(map(len, parts)), self._source.stored())
+        for part in parts:
+            live, view = part._source.tensors(), part._archive.view()
+            if lacking := {n: live[n] for n in part._source.fixed if n not in self._source.fixed}:
+                part._source.check_fixed()
+            read, taken = part._filled(view), self._archive.ledger.chains
+            for chain, draws in itertools.groupby(view.draws, lambda draw: draw.chain):
+                number = max(taken) + 1 if chain in taken else chain
+                for draw in draws:
+                    self._put(draw._replace(chain=number), lacking | read(draw))
 
     def _empty_copy(self, directory: PathLike | None = None) -> Self:
         other = type(self)(
             self.model, self.likelihood, directory=directory, keep=self.keep, forward=self.forward
         )
-        other._check_empty(directory)
         other._source.fixed = self._source.fixed
         return other
 
-    def _runner(self) -> Callable[[Snapshot, Callable[[], Any]], Any]:
-        self._source.check_runs_here()
-        return self._source.runner()
+    def _stage(self, forward: Forward | None, differentiable: bool) -> DrawStage:
+        return DrawStage(self._source, self.forward if forward is None else forward, differentiable)
 
-    def _output(self, inputs: Any, forward: Forward | None) -> Tensor:
-        return call_model(self._source.model, inputs, self.forward if forward is None else forward)
-
-    def _draws(self) -> list[Draw]:
-        if not len(self):
+    def _view(self) -> View:
+        if not (view := self._archive.view()).draws:
             raise ValueError(
                 "These Samples are empty. Train inside `with samples.collect(sampler)` for at "
                 "least burn_in + every steps, or call add()."
             )
-        return self._archive.ledger.draws()
+        return view
 
-    def _read(self, draw: Draw) -> Snapshot:
-        """A draw, with the present likelihood's tensors if it was stored without any."""
-        return self._source.stored() | self._archive.read(draw)
+    def _even_chains(self, trim: bool) -> tuple[list[list[Draw]], stores.Reader]:
+        return exporting.even_chains((view := self._view()).draws, trim), self._filled(view)
+
+    def _filled(self, view: View) -> stores.Reader:
+        """Reads a draw, with the present likelihood's tensors if it was stored without any."""
+        live = self._source.stored()
+        return lambda draw: live | view.read(draw)
 
     def _put(self, draw: Draw, snapshot: Snapshot) -> None:
         self._archive.put(draw, snapshot, self._source.description())

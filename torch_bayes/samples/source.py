@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import shards
+from ..layers import Layers, check_same_layers, layers_of
 from ..likelihoods import Likelihood
 from ..ranks import Ranks, all_finite_everywhere, ranks_sharding
 from ..wrappers import plain_names, unwrapped
@@ -19,6 +20,8 @@ _SLICE = 1 << 18
 
 class Source(Subject):
     """A subject whose names are the plain model's, and whose fixed weights stay out of draws."""
+
+    _layers: Layers | None = None  # As they were at the first draw.
 
     def __init__(self, model: nn.Module, likelihood: Likelihood | None) -> None:
         super().__init__(unwrapped(model), likelihood)
@@ -49,7 +52,13 @@ class Source(Subject):
         return all_finite_everywhere(t for n, t in self.stored().items() if n not in self._masks)
 
     def description(self) -> dict[str, Any]:
-        return super().description() | {"fixed": self.fixed}
+        self._layers = self._layers or layers_of(self.model)
+        return super().description() | {"fixed": self.fixed, "layers": self._layers}
+
+    def check_matches(self, description: Mapping[str, Any], source: object) -> None:
+        super().check_matches(description, source)
+        if description.get("layers") is not None:
+            check_same_layers(description["layers"], self.model, source)
 
     def unmoved(self, moved: Container[Tensor] | None = None) -> list[str]:
         """The model's parameters that are frozen or not among ``moved``, unless all of them are."""

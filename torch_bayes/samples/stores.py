@@ -1,10 +1,8 @@
-"""Where draws are kept: in memory, in a directory with a file for each, or in one saved file."""
+"""Where draws are kept: what any store does, memory, and one saved file."""
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,24 +16,31 @@ Description = dict[str, Any]
 Reader = Callable[[Draw], Snapshot]
 Parts = Iterable[tuple[str, torch.Tensor]]
 
-SECONDS_TO_WAIT = 120  # For a draw that another rank is still writing.
+
+class DroppedError(FileNotFoundError):
+    """A draw's writer has dropped or replaced it since a reader saw it."""
 
 
 class Store(Protocol):
     def reserve(self, count: int, snapshot: Snapshot) -> None:
         """Refuse, before any is stored, to hold ``count`` draws like this one."""
 
-    def locked(self, chain: int) -> contextlib.AbstractContextManager[None]:
-        """Refuses while another writer has the chain."""
-
-    def take_over(self, chain: int, known: list[Draw]) -> None:
-        """Under the lock: clear up after a killed writer, and refuse if ``known`` is stale."""
+    def claim(
+        self, chain: int, known: list[Draw], thorough: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Refuses if another writer has the chain, or has changed it from ``known``."""
 
     def write(self, draw: Draw, shapes: Snapshot, parts: Parts, description: Description) -> None:
         """Store ``parts``, which arrive one by one and are shaped like ``shapes``."""
 
     def wait_for(self, draw: Draw) -> None:
         """Returns once a draw that another rank writes can be read here."""
+
+    def dropped(self, chain: int) -> set[int]:
+        """The numbers of the draws that other writers have dropped since this one looked."""
+
+    def pinned(self) -> "Store":
+        """For a reader: holds on to the present draws as far as it can, whatever is dropped."""
 
     def holds_in_memory(self, draw: Draw) -> bool: ...
     def read(self, draw: Draw) -> Snapshot: ...
@@ -51,11 +56,10 @@ class MemoryStore:
         fix = "Pass directory= to keep them on disk, or max_samples=, or use tb.RunningAverage."
         check_fits(size, f"{count} draws in memory", fix)
 
-    def locked(self, chain: int) -> contextlib.AbstractContextManager[None]:
+    def claim(
+        self, chain: int, known: list[Draw], thorough: bool
+    ) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
-
-    def take_over(self, chain: int, known: list[Draw]) -> None:
-        """Memory has no other writer."""
 
     def write(self, draw: Draw, shapes: Snapshot, parts: Parts, description: Description) -> None:
         with torch.inference_mode(False):  # Or the draw could not pass gradients to inputs.
@@ -68,6 +72,14 @@ class MemoryStore:
                 "there, or collect into a directory= that all ranks can read."
             )
 
+    def dropped(self, chain: int) -> set[int]:
+        return set()
+
+    def pinned(self) -> "MemoryStore":
+        other = MemoryStore()
+        other._snapshots = self._snapshots.copy()
+        return other
+
     def holds_in_memory(self, draw: Draw) -> bool:
         return draw in self._snapshots
 
@@ -76,101 +88,6 @@ class MemoryStore:
 
     def delete(self, draw: Draw) -> None:
         del self._snapshots[draw]
-
-
-class DirectoryStore:
-    """Has no index that could fall out of step: each file holds its own record."""
-
-    def __init__(self, directory: files.PathLike) -> None:
-        self.directory = Path(directory).absolute()
-        if self.directory.exists() and not self.directory.is_dir():
-            raise NotADirectoryError(
-                f"{directory} is a file, not a directory. Open saved samples with Samples.load."
-            )
-        self.directory.mkdir(parents=True, exist_ok=True)
-
-    def scan(self) -> Iterator[tuple[Draw, Description]]:
-        for path in sorted(self.directory.glob("chain*-draw*.safetensors")):
-            try:
-                with files.reading(path, "draw") as (_, metadata):
-                    draw = Draw.from_json(metadata["draw"])
-            except FileNotFoundError:  # A writer that is at work has just dropped it.
-                continue
-            except ValueError as error:
-                raise ValueError(f"{error} Or move it away, to open the other draws.") from None
-            if path != self._path(draw):
-                raise ValueError(f"{path} is a renamed copy of {self._path(draw).name}: remove it.")
-            yield draw, metadata
-
-    def reserve(self, count: int, snapshot: Snapshot) -> None:
-        """A full disk refuses for itself, and leaves the finished draws whole."""
-
-    @contextlib.contextmanager
-    def locked(self, chain: int) -> Iterator[None]:
-        import filelock
-
-        # The system frees the lock when its process ends, so a killed run blocks nothing.
-        lock = filelock.FileLock(self.directory / f".chain{chain}.lock", thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise FileExistsError(
-                f"Another writer is collecting chain {chain} in {self.directory}. Let it finish, "
-                "or give each run its own directory, or its own chain= in the sampler and collect."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def take_over(self, chain: int, known: list[Draw]) -> None:
-        pattern = f"chain{chain}-draw*.safetensors"
-        if set(self.directory.glob(pattern)) != set(map(self._path, known)):
-            raise self._changed(f"changed chain {chain} in {self.directory}")
-        files.remove_unfinished(self.directory, pattern)
-
-    def write(self, draw: Draw, shapes: Snapshot, parts: Parts, description: Description) -> None:
-        if (path := self._path(draw)).exists():
-            raise self._changed(f"added {path}")
-        layout = {name: (tensor.dtype, tensor.shape) for name, tensor in shapes.items()}
-        files.write_in_parts(path, "draw", description | {"draw": draw._asdict()}, layout, parts)
-
-    def wait_for(self, draw: Draw) -> None:
-        deadline = time.monotonic() + SECONDS_TO_WAIT
-        while self._record_in(self._path(draw)) != draw:
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"This chain's first rank writes its draws, and {self._path(draw)} has not "
-                    "appeared here. Use the draws on that rank, or a directory that all share."
-                )
-            time.sleep(0.05)
-
-    def holds_in_memory(self, draw: Draw) -> bool:
-        return False
-
-    def read(self, draw: Draw) -> Snapshot:
-        with files.reading(self._path(draw), "draw") as (file, _):
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}
-
-    def delete(self, draw: Draw) -> None:
-        self._path(draw).unlink()
-
-    def _record_in(self, path: Path) -> Draw | None:
-        try:
-            with files.reading(path, "draw") as (_, metadata):
-                return Draw.from_json(metadata["draw"])
-        except FileNotFoundError:
-            return None
-
-    def _changed(self, what: str) -> FileExistsError:
-        return FileExistsError(
-            f"Another writer has {what} since this directory was opened. Give each run its own "
-            "directory or chain=, or open the directory again."
-        )
-
-    def _path(self, draw: Draw) -> Path:
-        return self.directory / f"chain{draw.chain}-draw{draw.number:08}.safetensors"
 
 
 def save(path: files.PathLike, draws: list[Draw], read: Reader, description: Description) -> None:
@@ -201,15 +118,33 @@ def save(path: files.PathLike, draws: list[Draw], read: Reader, description: Des
     files.write_in_parts(path, "samples", metadata, layout, parts())
 
 
-@contextlib.contextmanager
-def open_saved(path: files.PathLike) -> Iterator[tuple[list[Draw], Reader, Description]]:
-    with files.reading(path, "samples") as (file, metadata):
-        rows = {Draw.from_json(record): row for row, record in enumerate(metadata["draws"])}
-        names = file.keys()
-        stacks = {name: file.get_tensor(name) for name in names}
+def open_saved(path: files.PathLike) -> tuple[list[Draw], Reader, Description]:
+    with files.reading(path, "samples") as file:
+        with files.parsing(path):
+            records = file.metadata["draws"]
+            rows = {Draw.from_json(record): row for row, record in enumerate(records)}
+        if not rows or len({draw[:2] for draw in rows}) < len(records):
+            raise files.damaged(path, "its header lists a draw twice, or none")
+        description, stacks = description_in(file, rows, [len(rows)]), file.tensors()
 
-        def read(draw: Draw) -> Snapshot:
-            own = [name for name in stacks if not name.startswith(PRIOR)]
-            return {name: stacks[name][rows[draw]] for name in (*own, *draw.precisions)}
+    def read(draw: Draw) -> Snapshot:
+        own = [name for name in stacks if not name.startswith(PRIOR)]
+        return {name: stacks[name][rows[draw]] for name in (*own, *draw.precisions)}
 
-        yield list(rows), read, metadata
+    return list(rows), read, description
+
+
+def description_in(file: files.StoredFile, draws: Iterable[Draw], lead: list[int]) -> Description:
+    """What a file says of its model, once its tensors, with those leading axes, bear that out."""
+    metadata, shapes = file.metadata, file.shapes()
+    with files.parsing(file.path):
+        description = {name: metadata[name] for name in ("model", "likelihood", "fixed")}
+        for name, shape in description["model"].items():
+            name = f"model.{name}"
+            if name not in description["fixed"] and shapes[name] != [*lead, *shape]:
+                raise ValueError(f"{name} has another shape than its tensor")
+        noise = ["likelihood.std"] if description["likelihood"] == "Gaussian" else []
+        for name in {*noise, *(name for draw in draws for name in draw.precisions)}:
+            if shapes[name][: len(lead)] != lead:
+                raise ValueError(f"{name} has another shape than its tensor")
+    return description | {"layers": metadata.get("layers")}  # Format 1 has none.

@@ -37,6 +37,7 @@ __all__ = [
 
 STRUCTURES = ("full", "gram", "kron", "diag")
 _ALWAYS_DIAGONAL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+_MOST_FOR_FULL = 20_000  # Weights, whose whole curvature takes 3.2 GB.
 
 
 def kinds(structure: str, blocks: Sequence[Block]) -> list[tuple[type[Curvature], list[Block]]]:
@@ -60,22 +61,41 @@ def check_prior(structure: str, blocks: Sequence[Block], precisions: Mapping[str
 
 
 def warn_of_diagonals(structure: str, blocks: Sequence[Block], model: nn.Module) -> None:
-    """Vectors and embeddings are diagonal as a matter of course, but a weight matrix is news."""
-    names = [
-        name
-        for block in blocks
-        for name, shape in block.shapes.items()
-        if (block.shared or not block.factored) and sum(size > 1 for size in shape) > 1
-        if not isinstance(model.get_submodule(name.rpartition(".")[0]), _ALWAYS_DIAGONAL)
-    ]
-    if structure == "kron" and names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    """Norms and embeddings are diagonal as a matter of course, but other parameters are news."""
+    matrices, bare = [], []
+    for block in blocks if structure == "kron" else ():
+        for name, shape in block.shapes.items() if block.shared or not block.factored else ():
+            owner = model.get_submodule(name.rpartition(".")[0])
+            if sum(size > 1 for size in shape) > 1:
+                matrices += [] if isinstance(owner, _ALWAYS_DIAGONAL) else [name]
+            elif not _is_layer(owner):
+                bare.append(name)
+    if matrices:
         warnings.warn(
-            f"Kronecker factors are not to be had for {', '.join(names[:3])}{more}, so the exact "
-            "diagonal stands in there. Factors need a Linear layer or an ungrouped convolution "
-            "that runs once, with weights of its own and examples on its first axis.",
+            f"Kronecker factors are not to be had for {_listed(matrices)}, so the exact diagonal "
+            "stands in there. Factors need a Linear layer or an ungrouped convolution that runs "
+            "once, with weights of its own and examples on its first axis.",
             stacklevel=3,
         )
+    # In a large network such a parameter is a detail, such as a class token, and "full" no option.
+    if bare and sum(block.size for block in blocks) <= _MOST_FOR_FULL:
+        warnings.warn(
+            f'structure="kron" ignores how {_listed(bare)}, beside the layers, trades off against '
+            'their weights, so its error bar can be several times too narrow. Use "full".',
+            stacklevel=3,
+        )
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """One of torch's, or a norm of the user's. Other parameters stand in their own right."""
+    if isinstance(module, nn.Sequential | nn.ParameterList | nn.ParameterDict):
+        return False
+    kinds = type(module).__mro__[: type(module).__mro__.index(nn.Module)]
+    return any(k.__module__.startswith("torch.nn") or "Norm" in k.__name__ for k in kinds)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def stored_bytes(structure: str, blocks: Sequence[Block], parts: int = 1) -> int:

@@ -1,0 +1,178 @@
+"""What tells one run from another: digests of its settings and data, and its schedule's course."""
+
+import contextlib
+import copy
+import hashlib
+import math
+import random
+import warnings
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from ..digests import defining_parts, digest
+from ..randomness import seeded
+from .template import Template
+
+_ITEMS_A_BLOCK = 256
+
+
+class Identity:
+    """All that must stay the same for a run to resume.
+
+    Args:
+        settings: By the names that an error gives them.
+        data: As ``tb.sample`` took them.
+        template: For its scheduler.
+    """
+
+    def __init__(self, settings: dict[str, Any], data: Any, template: Template) -> None:
+        self._settings, self._data, self._schedule = settings, data, _Schedule(template)
+        self._digests = {name: digest(value) for name, value in settings.items()}
+        self._digests["data"], self._items = digest(_outline(data)), _digest_of_items(data)
+
+    def state_at(self, step: int) -> dict[str, Any]:
+        return {"digests": self._digests, "items": self._items, "rates": self._schedule.at(step)}
+
+    def differences(self, saved: dict[str, Any]) -> list[str]:
+        """From the run of a checkpoint."""
+        rates = self._schedule.at(saved["chains"]["steps_taken"])
+        if "rates" not in saved:
+            return self._differences_in_format_1(saved)
+        changed = [name for name, own in self._digests.items() if own != saved["digests"][name]]
+        # A dataset with a random generator of its own gives other items at each reading.
+        if self._items != saved["items"] and self._items == _digest_of_items(self._data):
+            changed.append("data")
+        return list(dict.fromkeys(changed)) or _scheduler_unless_close(rates, saved["rates"])
+
+    def _differences_in_format_1(self, saved: dict[str, Any]) -> list[str]:
+        """It holds digests of a sample of the values, and the schedule's last rates alone."""
+        own = self._settings | {"data": _outline_in_format_1(self._data)}
+        if changed := [n for n in own if _digest_in_format_1(own[n]) != saved["digests"][n]]:
+            return changed
+        if not (rates := self._schedule.last_rates()):
+            return []
+        sampler = saved["chains"]["sampler"]
+        groups = (sampler[0] if isinstance(sampler, list) else sampler)["param_groups"]
+        return _scheduler_unless_close(rates, [float(group["lr"]) for group in groups])
+
+
+def structure_of(model: nn.Module) -> list[Any]:
+    """Each layer's kind and mode, and dropout's rate."""
+    return [[type(m).__name__, m.training, getattr(m, "p", None)] for m in model.modules()]
+
+
+class _Schedule:
+    """Steps a scheduler of its own, since no state dict holds a ``LambdaLR``'s function."""
+
+    def __init__(self, template: Template) -> None:
+        params = (param for group in template.sampler.param_groups for param in group["params"])
+        sampler = copy.deepcopy(template.sampler, {id(param): param.detach() for param in params})
+        for group in sampler.param_groups if not template.is_exact else ():
+            group["lr"] = float(group["lr"])  # As the chains have it.
+        self._scheduler, self._step = template.schedule(sampler), 0
+        self._groups = [] if self._scheduler is None else sampler.param_groups
+        self._sums = [0.0, 0.0]
+
+    def at(self, step: int) -> list[float]:
+        """Sums over the settings so far. Unlike a hash, they allow for another machine's cosine."""
+        with warnings.catch_warnings():  # It sees no call of step().
+            warnings.filterwarnings("ignore", ".*before `optimizer.step")
+            while self._scheduler is not None and self._step < step:
+                self._add_settings()
+                self._scheduler.step()
+                self._step += 1
+        return [*self._sums, *self.last_rates()]
+
+    def last_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self._groups]
+
+    def _add_settings(self) -> None:
+        for index, group in enumerate(self._groups):
+            weight = 2 + math.sin(self._step + index / 3)  # So that their order counts.
+            self._sums[0] += weight * float(group["lr"])
+            self._sums[1] += weight * sum(
+                group.get(name) or 0 for name in ("momentum", "temperature")
+            )
+
+
+def _scheduler_unless_close(now: list[float], then: list[float]) -> list[str]:
+    pairs = zip(now, then, strict=True)
+    return [] if all(math.isclose(*pair, rel_tol=1e-9) for pair in pairs) else ["scheduler"]
+
+
+def _outline(data: Any) -> Any:
+    """The data themselves; or how a loader goes through them. A stream counts by its class."""
+    if not isinstance(data, DataLoader):
+        return list(data) if isinstance(data, Sequence) else data
+    order = getattr(data.batch_sampler, "sampler", data.sampler)
+    picks = [getattr(order, name, None) for name in ("indices", "weights", "num_samples")]
+    tensors = data.dataset.tensors if type(data.dataset) is TensorDataset else None
+    return [data.batch_size, data.drop_last, order, picks, tensors]
+
+
+def _digest_of_items(data: Any) -> int | None:
+    """One pass over a loader's dataset, with its workers."""
+    if not isinstance(data, DataLoader) or not isinstance(dataset := data.dataset, Sized):
+        return None
+    if type(data.dataset) in (TensorDataset,) or isinstance(dataset, IterableDataset):
+        return len(dataset)
+    names = ("num_workers", "worker_init_fn", "multiprocessing_context")
+    with seeded("items"):
+        blocks = DataLoader(_Blocks(dataset), None, **{n: getattr(data, n) for n in names})
+        return digest(list(blocks))
+
+
+class _Blocks(Dataset[int]):
+    """The digest of each block of a dataset's items, whose augmentations are seeded."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.starts = dataset, range(0, len(dataset), _ITEMS_A_BLOCK)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, block: int) -> int:
+        rows = range(len(self.dataset))[self.starts[block] :][:_ITEMS_A_BLOCK]
+        with seeded("items", block), _other_generators_seeded(block):
+            try:
+                return digest([digest(self.dataset[row]) for row in rows])
+            except (IndexError, KeyError, TypeError):  # Its sampler gives keys of another kind.
+                return len(rows)
+
+
+@contextlib.contextmanager
+def _other_generators_seeded(seed: int) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+
+
+def _outline_in_format_1(data: Any) -> Any:
+    if not isinstance(data, DataLoader):
+        return data[:8] if isinstance(data, list) else data
+    tensors = data.dataset.tensors if isinstance(data.dataset, TensorDataset) else None
+    return [data.batch_size, len(data.dataset) if isinstance(data.dataset, Sized) else 0, tensors]
+
+
+def _digest_in_format_1(value: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(_sampled(value)).encode(), digest_size=7).digest())
+
+
+def _sampled(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.detach().flatten()[:: value.numel() // 4096 | 1].tolist()
+    if isinstance(value, Distribution | Transform):
+        return type(value).__name__, _sampled(defining_parts(value))
+    if isinstance(value, Mapping):
+        return [(key, _sampled(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_sampled, value))
+    return value if isinstance(value, bool | int | float | str | None) else type(value).__name__
