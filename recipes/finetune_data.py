@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import mnist_data
 from .errors import UsageError
+from .table_file import cells_of_any_length, warn_of_joined_rows
 
 _LEAST_IN_A_CLASS = 3
 # What pandas, R, databases and spreadsheets write in place of a value. "none" is often a class.
@@ -79,6 +80,7 @@ def open_image(item: Any) -> Any:
         raise UsageError(f"Cannot read {item} ({error}). Replace or remove it.") from error
 
 
+@cells_of_any_length()
 def read_texts(path: Path, text_column: str, label_column: str) -> Examples:
     try:
         content = path.read_text("utf-8-sig")
@@ -130,6 +132,7 @@ def _table_rows(path: Path, content: str, columns: Sequence[str]) -> Iterator[Ro
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
+            warn_of_joined_rows(path, line, cells, delimiter)
             named = dict(zip(header, cells, strict=False))
             yield line, named.get(wanted[0]), named.get(wanted[1])
     except csv.Error as error:

@@ -1,12 +1,14 @@
 """A delimited text file, as people and spreadsheets save it, read into named columns of text."""
 
 import collections
+import contextlib
 import csv
 import dataclasses
 import io
 import itertools
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,6 +60,40 @@ class Sheet:
         raise UsageError(f"{self.path} has {count} {shown(name)} {purpose}. It has {names}.")
 
 
+@contextlib.contextmanager
+def cells_of_any_length() -> Iterator[None]:
+    """The csv module stops at 131,072 characters, by a setting of the whole process."""
+    usual = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(usual)
+
+
+def warn_of_joined_rows(path: Path, last_row: int, cells: list[str], separator: str) -> None:
+    """A text that opens with a quote, and a later one that ends with one, read as a single cell."""
+    if "\n" not in (record := separator.join(cells)):
+        return
+    lines = [line.split(separator) for line in record.split("\n") if line.strip()]
+    others = [place for place, cell in enumerate(cells) if "\n" not in cell]
+    if not others or any(len(line) != len(cells) for line in lines):
+        return
+
+    def kind(cell: str) -> str | bool:
+        """Prose is full of commas, so between those only numbers and equal words are alike."""
+        return bool(as_number(cell.strip())) or (separator != "\t" and cell)
+
+    if len({tuple(kind(line[place]) for place in others) for line in lines}) < len(lines):
+        first_row = last_row - record.count("\n")
+        warnings.warn(
+            f"{path}: lines {first_row} to {last_row} look like {len(lines)} rows, but are read as "
+            'one, because a quote (") opens in the first and closes in the last. If they are rows, '
+            "put each text that has a quote in quotes, and double those within it.",
+            stacklevel=2,
+        )
+
+
+@cells_of_any_length()
 def read_sheet(path: Path) -> Sheet:
     """Leaves out blank rows, blank columns, and any title above the header."""
     text = read_text(path)
@@ -105,7 +141,7 @@ def as_csv(rows: list[list[str]], separator: str) -> bytes:
 
 def _separator(text: str) -> str:
     """The one that cuts the most lines into the same number of cells."""
-    unquoted = _QUOTED.sub("text", text[:_CHARACTERS_TO_JUDGE_BY])
+    unquoted = _QUOTED.sub("text", text)[:_CHARACTERS_TO_JUDGE_BY]
     lines = re.findall(r"[^\r\n]+", unquoted)[:_LINES_TO_JUDGE_BY]
     spaced = (re.sub(" +", " ", line.strip(" ")) for line in lines)
     unpadded = [re.sub(r" ?([\t;|,]) ?", r"\1", line) for line in spaced]
@@ -128,6 +164,7 @@ def _lines(path: Path, text: str, separator: str) -> Iterator[Line]:
                     f"{path}, row {row}: {len(cells):,} columns are over the limit of "
                     f"{MOST_COLUMNS:,}. Keep those that matter."
                 )
+            warn_of_joined_rows(path, reader.line_num, cells, separator)
             if any(cells := [cell.strip() for cell in cells]):
                 yield row, cells
             row = reader.line_num + 1
