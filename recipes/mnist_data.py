@@ -2,13 +2,17 @@
 
 import gzip
 import hashlib
+import itertools
 import math
 import re
+import shutil
 import struct
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 import torch
 from torch import Tensor
@@ -70,11 +74,8 @@ def read_folder(folder: Path) -> tuple[Digits, Digits]:
 
 def download(folder: Path) -> None:
     """Fetch MNIST into torchvision's layout, unless the folder holds it already."""
-    source = _source(folder)
-    if not all(
-        _find(source, part, kind) for part in ("train", "t10k") for kind in ("images", "labels")
-    ):
-        _fetch("MNIST", folder)
+    files = list(itertools.product(("train", "t10k"), ("images", "labels")))
+    _fetch("MNIST", folder, lambda: all(_find(_source(folder), *file) for file in files))
 
 
 def read_fashion(folder: Path) -> Tensor | None:
@@ -84,8 +85,7 @@ def read_fashion(folder: Path) -> Tensor | None:
 
 
 def download_fashion(folder: Path) -> None:
-    if _fashion_images(folder) is None:
-        _fetch("FashionMNIST", folder)
+    _fetch("FashionMNIST", folder, lambda: _fashion_images(folder) is not None)
 
 
 def read_bundled() -> tuple[Digits, Digits]:
@@ -110,11 +110,26 @@ def digest(*sets: Digits) -> str:
     return content.hexdigest()[:16]
 
 
-def _fetch(name: str, folder: Path) -> None:
+def _fetch(name: str, folder: Path, is_there: Callable[[], bool]) -> None:
+    """One run fetches while the others wait, and each file appears whole or not at all."""
+    if is_there():  # The folder may be read-only.
+        return
+    staging, raw = folder / ".download.tmp", Path(name, "raw")
     try:
         from torchvision import datasets
 
-        getattr(datasets, name)(folder, download=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / ".download.lock"):
+            if is_there():
+                return
+            shutil.rmtree(staging, ignore_errors=True)  # Left by a killed run.
+            try:
+                getattr(datasets, name)(staging, download=True)
+                (folder / raw).mkdir(parents=True, exist_ok=True)
+                for path in sorted((staging / raw).iterdir()):
+                    shutil.move(path, folder / raw / path.name)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
     except (ImportError, OSError, RuntimeError) as error:
         raise UsageError(
             f"Could not download {name} to {folder}: {' '.join(str(error).split())}\n"
