@@ -24,6 +24,7 @@ from . import (
     unfamiliar,
 )
 from .errors import UsageError
+from .ownership import Ownership
 
 RECIPES = {
     "mnist": mnist,
@@ -62,7 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"The recipes need {' and '.join(missing)}. Install the project with its extra: "
                 'pip install ".[recipes]"'
             )
-        RECIPES[name].run(flags)
+        with Ownership(flags["out"]) as out:
+            RECIPES[name].run(flags | {"out": out})
     except (UsageError, OSError) as error:
         print(f"torch-bayes {name}: error: {error}", file=sys.stderr)
         return 1

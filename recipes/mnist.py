@@ -28,6 +28,7 @@ __all__ = ["add_flags", "run"]
 
 STUDENT = "student.safetensors"
 _CURVE_POINTS, _GATHERED = 20, 25
+_TIMED = ("training", "prediction")
 _STEPS_BETWEEN_CHECKPOINTS, _STEPS_BETWEEN_CHECKPOINTS_ON_CUDA = 2_500, 50_000
 
 
@@ -40,7 +41,8 @@ def run(flags: dict[str, Any]) -> None:
     train, test = load_data(settings, flags["download"])
     experiment = Experiment(settings, train, test)
     if saved is not None:
-        experiment.load_state_dict(saved)
+        with out.restoring():
+            experiment.load_state_dict(saved)
     out.prepare(resuming=saved is not None)
     out.write_checkpoint(experiment.state_dict())  # From here on, --resume knows the settings.
 
@@ -59,8 +61,7 @@ def run(flags: dict[str, Any]) -> None:
     results: dict[str, Any] = {"num_train": len(train.labels), "num_test": len(labels)}
     for name, prediction in predictions.items():
         results[name] = mnist_report.score(prediction, labels) | {
-            f"{work}_seconds": experiment.clock.seconds[f"{name} {work}"]
-            for work in ("training", "prediction")
+            f"{work}_seconds": experiment.clock.seconds[f"{name} {work}"] for work in _TIMED
         }
     if bayes := experiment.bayes:
         results["sgld"] |= {"temperature": settings.temperature, "draws": len(bayes.average)}
@@ -158,8 +159,12 @@ class Experiment:
             )
         for part, saved in zip(self._parts(), state["parts"], strict=True):
             part.load_state_dict(saved)
-        self.steps_taken, self.curves = state["steps_taken"], state["curves"]
+        self.steps_taken = state["steps_taken"]
+        self.curves = {name: state["curves"][name] for name in self.curves}
         self.clock.seconds = state["seconds"]
+        for name, work in itertools.product(self.curves, _TIMED):
+            if self.curves[name] and f"{name} {work}" not in self.clock.seconds:
+                raise KeyError(f"{name} {work}")
 
     def _parts(self) -> list[Any]:
         return [part for method in self.methods for part in method.parts]

@@ -191,7 +191,9 @@ def _refuse_unread(given: dict[str, Any], methods: tuple[str, ...]) -> None:
 
 def _resumed(given: dict[str, Any], saved: dict[str, Any]) -> Settings:
     if saved.keys() != dataclasses.asdict(Settings()).keys():
-        raise UsageError("The checkpoint is of another recipe or version. Give another --out.")
+        raise UsageError(
+            "The checkpoint is damaged, or of another recipe or version. Give another --out."
+        )
     for name, value in given.items():
         # The data may have moved: its content is checked instead.
         if name not in ("data", "device") and value != saved[name]:

@@ -131,14 +131,9 @@ def compare(
     settings = {"seed": flags["seed"], "effort": flags["effort"]}
     settings["table"] = _digest(table.x, table.y)
     saved = out.read_checkpoint() if flags["resume"] else None
-    if saved and (changed := [n for n in settings if saved["settings"].get(n) != settings[n]]):
-        raise UsageError(
-            f"The run in {out.path} had another {' and '.join(changed)}, so it cannot resume. "
-            "Repeat its flags, or give another --out."
-        )
+    done = _finished_trials(saved, settings, out) if saved else {}
     out.prepare(resuming=saved is not None)
 
-    done: dict[str, Trial] = saved["trials"] if saved else {}
     trials: dict[str, list[Trial]] = {method: [] for method in flags["methods"]}
     with tqdm(desc="fits", total=len(splits) * len(trials), disable=None) as bar:
         for index, test in enumerate(splits):
@@ -152,6 +147,23 @@ def compare(
                 trials[method].append(done[key])
                 bar.update()
     return trials
+
+
+def _finished_trials(
+    saved: dict[str, Any], settings: dict[str, Any], out: OutputFolder
+) -> dict[str, Trial]:
+    if saved["settings"].keys() != settings.keys():
+        raise UsageError(
+            f"The checkpoint in {out.path} is damaged, or of another recipe. Give another --out."
+        )
+    if changed := [name for name in settings if saved["settings"][name] != settings[name]]:
+        raise UsageError(
+            f"The run in {out.path} had another {' and '.join(changed)}, so it cannot resume. "
+            "Repeat its flags, or give another --out."
+        )
+    with out.restoring():
+        trials = saved["trials"].items()
+        return {key: {name: own[name] for name in report.TRIAL_KEYS} for key, own in trials}
 
 
 def _diabetes() -> Sheet:

@@ -19,6 +19,7 @@ _ROWS_IN_A_PLOT = 120
 
 #: For one method on one split: its scores, its seconds, and its test rows' means and intervals.
 Trial = dict[str, Any]
+TRIAL_KEYS = (*_SCORES, "cpu_seconds", "intervals")
 
 
 def score(prediction: tb.Prediction, y: Tensor, unit: float) -> dict[str, float]:
