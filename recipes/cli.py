@@ -1,9 +1,11 @@
 """The ``torch-bayes`` command."""
 
 import argparse
+import contextlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 import torch_bayes as tb
 
@@ -63,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"The recipes need {' and '.join(missing)}. Install the project with its extra: "
                 'pip install ".[recipes]"'
             )
-        with Ownership(flags["out"]) as out:
+        with Ownership(flags["out"]) as out, _ending_at_ctrl_c():
             RECIPES[name].run(flags | {"out": out})
     except (UsageError, OSError) as error:
         print(f"torch-bayes {name}: error: {error}", file=sys.stderr)
@@ -73,3 +75,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"\nInterrupted.{hint}", file=sys.stderr)
         return 130
     return 0
+
+
+@contextlib.contextmanager
+def _ending_at_ctrl_c() -> Iterator[None]:
+    """``tb.sample`` only warns, and returns its draws so far. A recipe must not score those."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Interrupted")
+        try:
+            yield
+        except UserWarning as warning:
+            if str(warning).startswith("Interrupted"):
+                raise KeyboardInterrupt from warning
+            raise

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -114,27 +113,22 @@ class Baseline:
             prior_precision=settings.prior_precision,
             temperature=0,
         )
-        with warnings.catch_warnings():
-            # tb.sample ends early at Ctrl-C, and says so. Here the whole recipe must stop.
-            warnings.filterwarnings("error", "Interrupted")
-            try:
-                [weights] = tb.sample(
-                    member,
-                    LIKELIHOOD,
-                    minibatches,
-                    sampler=sgd,
-                    scheduler=lambda optimizer: LambdaLR(optimizer, lr_factor),
-                    steps=steps,
-                    every=steps,
-                    seed=settings.seed * settings.steps + start,  # New dropout masks in each call.
-                    compile=None if self.task.clock.device.type == "cuda" else False,
-                    progress=False,
-                )
-            except UserWarning as interruption:
-                raise KeyboardInterrupt from interruption
-            except tb.DivergenceError as error:
-                message = f"SGD has diverged by step {start + steps}. Lower its lr."
-                raise tb.DivergenceError(message) from error
+        try:
+            [weights] = tb.sample(
+                member,
+                LIKELIHOOD,
+                minibatches,
+                sampler=sgd,
+                scheduler=lambda optimizer: LambdaLR(optimizer, lr_factor),
+                steps=steps,
+                every=steps,
+                seed=settings.seed * settings.steps + start,  # New dropout masks in each call.
+                compile=None if self.task.clock.device.type == "cuda" else False,
+                progress=False,
+            )
+        except tb.DivergenceError as error:
+            message = f"SGD has diverged by step {start + steps}. Lower its lr."
+            raise tb.DivergenceError(message) from error
         member.load_state_dict(weights)
 
     def _lr_factor(self, taken: int, total: int, step: int) -> float:
