@@ -18,7 +18,7 @@ from .ownership import Ownership
 CHECKPOINT = "checkpoint.safetensors"
 RESULTS = "results.json"
 # Names the last run's outputs, for the next run may be of another recipe.
-_LISTING = ".outputs"
+_LISTING = ".torch-bayes-outputs"
 _NOT_SETTINGS = ("out", "resume", "download")
 
 

@@ -29,6 +29,7 @@ def stop(*_):
     sys.stdin.read()
 
 pathlib.Path.replace = stop
+cli.regression.Fits.trial = lambda *_: {}
 cli.main(sys.argv[1:])
 """
 
@@ -159,7 +160,11 @@ def test_the_next_recipe_clears_what_another_left_and_spares_the_users(out, monk
     for name in (*finished, *unfinished, *users):
         (out / name).write_text(name)
     assert run("cubic", out) == 0
-    assert set(contents(out)) == {".outputs", *users, *(f"earlier-1/{name}" for name in finished)}
+    assert set(contents(out)) == {
+        ".torch-bayes-outputs",
+        *users,
+        *(f"earlier-1/{name}" for name in finished),
+    }
 
 
 @pytest.mark.parametrize("flags", [("regression", "none.csv"), ("mnist", "--data", "nowhere")])
