@@ -1,6 +1,7 @@
 """Ctrl-C ends the ``torch-bayes`` command quietly, whenever it comes."""
 
 import configparser
+import functools
 import itertools
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import torch_bayes as tb
 from torch_bayes.recipes import cli, ica
 
 ROOT = Path(__file__).parents[2]
@@ -54,6 +56,7 @@ def test_a_job_that_ignores_it_goes_on(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Interrupted")
 def test_during_sampling_no_results_come_from_the_shortened_chain(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tb, "sample", functools.partial(tb.sample, compile=False))
     calls, forward = itertools.count(), ica.Unmixing.forward
 
     def interrupt_once(model, x):
