@@ -52,5 +52,6 @@ def samples_on_a_copy(
             for name, value in draw.items():
                 own.get_parameter(name).detach().copy_(value)
             samples.add()
-    own.load_state_dict(model.state_dict())
+    for param, original in zip(own.parameters(), model.parameters(), strict=True):
+        param.detach().copy_(original.detach())
     return samples

@@ -88,7 +88,7 @@ class Laplace:
         self._known = names.aliases(model)
         names.chosen(self._subset, self._known)
         self._fit: Fit | None = None
-        self._hidden_layers: list[symmetry.HiddenLayer] = []
+        self._symmetries = symmetry.Symmetries([])
         self._cached: tuple[Hyperparameters, Predictor] | None = None
         self.prior_precision = prior_precision
 
@@ -162,10 +162,10 @@ class Laplace:
             network.check_for_slips(self.likelihood, first)
             self._resolved(self.prior_precision, known, plan, network)
             warn_of_diagonals(self.structure, plan.blocks, network.model)
-            hidden_layers = symmetry.find_hidden_layers(network, plan, calls, first)
+            symmetries = symmetry.Symmetries.of(network, plan, calls, first)
             settings = (self.structure, self.likelihood, stream, self._mc_samples, self._seed)
             fit = fit_curvature(network, plan, *settings, bar)
-        self._fit, self._known, self._hidden_layers, self._cached = fit, known, hidden_layers, None
+        self._fit, self._known, self._symmetries, self._cached = fit, known, symmetries, None
         self.tuning = None
         return self
 
@@ -201,7 +201,8 @@ class Laplace:
     def log_mode_count(self) -> float:
         """log Π H!·2^H over hidden layers of H distinct, non-zero units; 2^H only for odd units."""
         fit = self._fitted()
-        return symmetry.log_mode_count(fit.network, fit.plan, self._hidden_layers)
+        layers = self._symmetries.layers(fit.network, fit.plan)
+        return symmetry.log_mode_count(fit.network, fit.plan, layers)
 
     def optimize_hyperparameters(
         self,
@@ -323,7 +324,7 @@ class Laplace:
             else None,
             "mc_samples": self._mc_samples,
             "seed": self._seed,
-            "hidden_layers": self._hidden_layers,
+            "hidden_layers": self._symmetries.to_save(fit.network, fit.plan),
             "tuning": self.tuning and self.tuning._asdict(),
         }
         storing.save(path, fit, settings, hyper.precisions)
@@ -339,7 +340,10 @@ class Laplace:
         self._structure, self._subset = saved["structure"], saved["subset"]
         self._mc_samples, self._seed, self._forward = saved["mc_samples"], saved["seed"], forward
         self._known, self._fit, self._cached = names.aliases(model, fit.plan.shapes), fit, None
-        self._hidden_layers = [symmetry.HiddenLayer(*layer) for layer in saved["hidden_layers"]]
+        layers = saved["hidden_layers"]
+        self._symmetries = symmetry.Symmetries(
+            layers and [symmetry.HiddenLayer(*h) for h in layers]
+        )
         self.prior_precision = saved["prior_precision"] or prior.as_given(precisions)
         self.tuning = saved["tuning"] and Tuning(**saved["tuning"])
         return self

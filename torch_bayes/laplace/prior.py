@@ -58,7 +58,9 @@ def by_parameter(
             [known[pattern]] if pattern in known else matching(pattern, known, "prior_precision")
         )
         refuse_shadowed(pattern, names, values)
-        values = dict.fromkeys(names, _checked_value(pattern, value)) | values
+        values |= dict.fromkeys(
+            (n for n in names if n not in values), _checked_value(pattern, value)
+        )
     if missing := [name for name in shapes if name not in values]:
         raise ValueError(
             f'prior_precision has no value for {missing[0]}. Add it, or end with "*" for the rest.'

@@ -188,11 +188,12 @@ def _blocks(
     slots = (param for module in network.model.modules() for param in module.parameters(False))
     owners = Counter(map(id, slots))
     blocks = []
-    layers = dict.fromkeys(map(layer_of, names))
-    for layer_name in {name: None for name in calls if name in layers} | layers:  # As they run.
+    layers: dict[str, list[str]] = {}
+    for name in names:
+        layers.setdefault(layer_of(name), []).append(name)
+    for layer_name in dict.fromkeys([*filter(layers.get, calls), *layers]):  # As they run.
         layer = network.model.get_submodule(layer_name)
-        own = [name for name in names if layer_of(name) == layer_name]
-        shapes = {name: tuple(network.parameters[name].shape) for name in own}
+        shapes = {name: tuple(network.parameters[name].shape) for name in layers[layer_name]}
         served = (
             layer_name not in unserved
             and not any(layer.children())

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from .network import Network
 from .probe import probe_inputs
 
 _PROBE_SIZE = 1 << 18  # Elements of a forward pass, for which a small network gets more examples.
+_MOST_LAYERS = 200  # Whose symmetries are sought just to be saved.
 # Surplus units gather in a loose cloud. Two are the same if their incoming weights differ by less
 # than this share of a typical unit's, or if a chain of such neighbours joins them.
 _SAME = 0.1
@@ -29,16 +30,44 @@ class HiddenLayer(NamedTuple):
     odd: bool
 
 
+class Symmetries:
+    """A fit's hidden layers. Each takes passes of its own, so none is sought until it is needed."""
+
+    def __init__(self, found: list[HiddenLayer] | None) -> None:
+        self._found = found
+        self._search: tuple[list[int], Any] | None = None
+
+    @classmethod
+    def of(cls, network: Network, plan: Plan, calls: Sequence[str], batch: Batch) -> Self:
+        indices = {b.layer: i for i, b in enumerate(plan.blocks) if b.has_weight and not b.shared}
+        if len(order := [indices[name] for name in calls if name in indices]) < 2:
+            return cls([])
+        self, count = cls(None), min(64, max(2, _PROBE_SIZE // plan.forward_size))
+        self._search = order, probe_inputs(batch.mapped(Tensor.detach), count, network.device)
+        return self
+
+    def layers(self, network: Network, plan: Plan) -> list[HiddenLayer]:
+        if self._found is None:
+            if self._search is None:
+                raise ValueError(
+                    f"The modes of a network with over {_MOST_LAYERS} layers are in its file only "
+                    "if log_mode_count() was called before save. Call fit again."
+                )
+            with network.differentiating():
+                self._found = _hidden_layers(network, plan, *self._search)
+        return self._found
+
+    def to_save(self, network: Network, plan: Plan) -> list[HiddenLayer] | None:
+        is_quick = self._search is not None and len(self._search[0]) <= _MOST_LAYERS
+        return self.layers(network, plan) if is_quick else self._found
+
+
 @torch.no_grad()
-def find_hidden_layers(
-    network: Network, plan: Plan, calls: Sequence[str], batch: Batch
+def _hidden_layers(
+    network: Network, plan: Plan, order: list[int], inputs: Any
 ) -> list[HiddenLayer]:
     """Try each symmetry on the network itself, so that any way of writing it is understood."""
-    indices = {b.layer: i for i, b in enumerate(plan.blocks) if b.has_weight and not b.shared}
-    if len(order := [indices[name] for name in calls if name in indices]) < 2:
-        return []
-    count = min(64, max(2, _PROBE_SIZE // plan.forward_size))
-    inputs, run = probe_inputs(batch, count, network.device), network.functional()
+    run = network.functional()
     output, found = network(inputs).nan_to_num(0, 0, 0), []
 
     def keeps_output(values: dict[str, Tensor]) -> bool:
