@@ -132,6 +132,12 @@ def _calling_trainer() -> Trainer | None:
 
 
 def _problems(args: Any, sampler: Sampler, scheduler: Any, steps: int) -> Iterator[str]:
+    if args.n_gpu > 1:
+        yield (
+            f"On {args.n_gpu} GPUs in one process the Trainer uses DataParallel, and for many "
+            f"losses gives {args.n_gpu} times the gradient, so the posterior is too narrow. Start "
+            "the script with torchrun, or use one GPU: CUDA_VISIBLE_DEVICES=0."
+        )
     if args.max_grad_norm:
         yield f"Clipping to norm {args.max_grad_norm} makes it too wide: pass max_grad_norm=0."
     if any(factor(steps) < 1e-6 for factor in getattr(scheduler, "lr_lambdas", ())):
