@@ -13,6 +13,7 @@ from ..checks import check_fits
 from ..copies import private_copy
 from ..randomness import seeded
 from ..samples.snapshots import Subject
+from .padding import restore_padding
 
 Weights = dict[str, Tensor]
 
@@ -31,6 +32,7 @@ def in_groups(
     for index in itertools.count():
         with seeded(seed, "prior", index, device=device_of(model)), torch.no_grad():
             group = {name: _draw(distributions[name], p, count) for name, p in params.items()}
+        restore_padding(model, group)
         yield group
 
 

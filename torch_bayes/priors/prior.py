@@ -4,7 +4,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from ..names import Names
 from ..samples import Samples
 from ..targets import is_readable
 from . import drawing, scaling
+from .padding import named_padding_rows
 from .scaling import Families, Scales
 
 _INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag, *scaling.TRANSPOSED)
@@ -72,6 +73,11 @@ class Prior:
         self.distributions = {n: distributions[self._patterns[n]] for n in self._known.values()}
         for name, distribution in self.distributions.items():
             _check_shape(name, distribution, model.get_parameter(name).shape)
+        self._padding = {
+            name: (row, model.get_parameter(name).detach()[row].clone())
+            for name, row in named_padding_rows(model).items()
+            if name in self.distributions and not shards.is_sharded(model.get_parameter(name))
+        }
 
     @classmethod
     def width_scaled(
@@ -109,7 +115,7 @@ class Prior:
         terms = []
         for name, distribution in self.distributions.items():
             param = operator.attrgetter(name)(self.model)  # It may be a functional stand-in.
-            value = param.to(_device_for(distribution, param))
+            value = self._sparing_padding(name, param).to(_device_for(distribution, param))
             inside = _support(distribution).check(value).all()
             if not is_readable(value):  # A batched or traced step cannot branch.
                 with unvalidated():
@@ -135,7 +141,7 @@ class Prior:
         """
         by_input, groups = names.matching(relevance, self._known, "relevance"), dict[str, Any]()
         for name, distribution in self.distributions.items():
-            if not isinstance(distribution, Normal) or distribution.loc.any():
+            if not is_centred_gaussian(distribution):
                 raise ValueError(
                     f"Groups can hold only zero-mean Gaussians, but {name} has {distribution}. Add "
                     "prior.penalty(num_data) to the loss, and give the sampler weight_decay=0."
@@ -184,6 +190,22 @@ class Prior:
         """
         n = as_count("n", n, least=1)
         return drawing.functions(self.model, self.distributions, x, n, as_seed(seed), forward)
+
+    def _sparing_padding(self, name: str, table: Tensor) -> Tensor:
+        """The prior does not pull on a padding row, unless something else has moved it."""
+        if name not in self._padding:
+            return table
+        row, start = self._padding[name]
+        if start.device != table.device:
+            self._padding[name] = row, (start := start.to(table.device))
+        is_row = torch.arange(len(table), device=table.device).unsqueeze(1) == row
+        return table.detach().where(is_row & (table[row] == start.to(table)).all(), table)
+
+
+def is_centred_gaussian(distribution: Distribution) -> TypeGuard[Normal]:
+    """Whether a precision says all that there is to say of it."""
+    is_normal = isinstance(distribution, Normal) and not distribution.loc.any()
+    return is_normal and scaling.has_density_of(Normal, distribution)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ Families = Distribution | Mapping[str, Distribution]
 Setting = TypeVar("Setting")
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_FAMILIES = (Normal, Laplace, Uniform, StudentT, Cauchy, Stable)
 
 
 def width_scaled(
@@ -46,6 +47,11 @@ def width_scaled(
     for name, std in _by_name("bias_std", bias_std, 1.0, biases).items():
         distributions[name] = _member(gaussian, _checked("bias_std", std), 1)
     return distributions
+
+
+def has_density_of(kind: type[Distribution], distribution: object) -> bool:
+    """A subclass may have replaced the formula."""
+    return isinstance(distribution, kind) and type(distribution).log_prob is kind.log_prob
 
 
 def fan_in(layer: nn.Module, weight: Tensor) -> int:
@@ -83,10 +89,11 @@ def _checked(argument: str, std: object) -> Tensor:
 
 def _member(family: object, std: Tensor, width: int) -> Distribution:
     """The member of ``family`` of which a sum of ``width`` draws is about ``std`` in size."""
-    if not isinstance(family, Normal | Laplace | Uniform | StudentT | Cauchy | Stable):
+    if not isinstance(family, _FAMILIES) or not any(has_density_of(k, family) for k in _FAMILIES):
         raise TypeError(
             "family must be an instance of Normal, Laplace, Uniform, StudentT or Cauchy from "
-            f"torch.distributions, or of tb.Stable, but is {family!r}. tb.Prior takes any other."
+            f"torch.distributions, or of tb.Stable, with that class's own log_prob, but is "
+            f"{family!r}. tb.Prior takes any other."
         )
     if isinstance(family, Stable):
         return Stable(family.index, std / width ** (1 / family.index))

@@ -9,6 +9,7 @@ from torch.distributions import Distribution, Normal
 
 from ..batches import device_of
 from ..copies import private_copy
+from ..priors.padding import restore_padding
 from ..randomness import seeded
 from ..samplers import groups
 from ..samples.snapshots import Snapshot, Subject
@@ -34,6 +35,7 @@ def starts(
             for chain in range(chains):
                 with seeded(seed, "prior", name, chain, device=own[name].device):
                     stacks[name][chain] = distribution.expand(shape).sample()
+        restore_padding(subject, stacks)
         return stacks
 
     start, scratch = (
@@ -50,6 +52,8 @@ def starts(
                     f"init gives another {name[6:]} than the model's, but it is not sampled, and "
                     "all chains share it. Load it into the model."
                 )
+    if isinstance(init, str):
+        restore_padding(subject, stacks)
     return stacks
 
 
