@@ -1,5 +1,6 @@
 """Chains of the Metropolis family: a sampler for each, and one batch for all their evaluations."""
 
+import contextlib
 import functools
 import math
 import warnings
@@ -52,6 +53,9 @@ class ExactChains(Chains):
         if size <= _MOST_ON_HOST and getattr(template.sampler, "proposal", None) is None:
             self.weights = {name: stack.cpu() for name, stack in self.weights.items()}
             self.stacks = stacks | self.weights
+        template.sampler.keep_padding(objective.subject)
+        with contextlib.suppress(RuntimeError):  # A random walk's loss need not have a gradient.
+            template.sampler.padding_rows.settle(lambda: self._models_gradients(whole))
         self.samplers = cast(list[MetropolisSampler], self._samplers_on_rows())
         self.schedulers = [s for s in map(template.schedule, self.samplers) if s is not None]
         if template.gibbs is not None:
@@ -160,6 +164,13 @@ class ExactChains(Chains):
         for member, grad in zip(starting.members_of(sampler.param_groups), grads, strict=True):
             member.param.grad = grad.to(member.param.device)
         return loss
+
+    def _models_gradients(self, whole: Batch) -> dict[Tensor, Tensor]:
+        params = dict(self.objective.subject.named_parameters())
+        weights = {name: params[name] for name in self.weights}
+        buffers = {name: stack[0].clone() for name, stack in self.buffers.items()}
+        grads = self.objective.by_autograd(dict(weights), buffers, whole)[0]
+        return dict(zip(weights.values(), grads, strict=True))
 
     def _check_repeats(self) -> None:
         earlier, later = (

@@ -11,6 +11,7 @@ from ..batches import Batch
 from ..kernels import stream_keys
 from ..randomness import seeded
 from ..samplers import bounds, groups
+from ..samplers.padding import has_gradient
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
@@ -40,6 +41,7 @@ class GradientChains(Chains):
     ) -> None:
         super().__init__(objective, template, stacks, device)
         self.minibatches, self.most_steps = minibatches, minibatches.most_steps
+        template.sampler.keep_padding(objective.subject)
         self.sampler = cast(StochasticGradientSampler, self._sampler_on(self.weights))
         for group in self.sampler.param_groups:
             bounds.check_start(group)
@@ -50,6 +52,8 @@ class GradientChains(Chains):
             self.hierarchy = Hierarchy(template.gibbs, self._holders, stacks.get(NOISE), outputs)
             self._follow_hierarchy()
         self._keys = self._adapt_sampler()
+        #: The tables whose padding row has turned out to have a gradient; None until one comes.
+        self._tied: list[str] | None = None
         self.scheduler = template.schedule(self.sampler)
         self.sampler.step()  # Moves nothing, but a scheduler warns unless it has seen one.
 
@@ -67,7 +71,8 @@ class GradientChains(Chains):
 
     def state_dict(self) -> dict[str, Any]:
         self.sampler.set_steps_taken(self.steps_taken)
-        return super().state_dict() | {
+        state = super().state_dict() | ({"tied": self._tied} if self._tied else {})
+        return state | {
             "sampler": self.sampler.state_dict(),
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "precisions": [holder.state_dict() for holder in self._holders],
@@ -81,6 +86,8 @@ class GradientChains(Chains):
             self.scheduler.load_state_dict(state["scheduler"])
         for holder, saved in zip(self._holders, state["precisions"], strict=True):
             holder.load_state_dict(saved)
+        if "tied" in state:  # A Gibbs step may come before the next gradient.
+            self._release(state["tied"])
         self._follow_hierarchy()
 
     def _take(self, count: int) -> None:
@@ -136,6 +143,8 @@ class GradientChains(Chains):
         return []
 
     def _move(self, grads: Sequence[Tensor], numbers: Tensor, rules: Tensor, step: int) -> None:
+        if self._tied is None:
+            self._find_tied(grads)
         for stack, grad in zip(self.weights.values(), grads, strict=True):
             decay = self._decays.get(stack)
             stack.grad = grad if decay is None else grad.addcmul(decay, stack)
@@ -143,6 +152,19 @@ class GradientChains(Chains):
         self.sampler.move(rules_at(rules, step), number, self._keys)
         for stack in self.weights.values():
             stack.grad = None
+
+    def _find_tied(self, grads: Sequence[Tensor]) -> None:
+        rows, pairs = self.sampler.padding_rows.rows, zip(self.weights.items(), grads, strict=True)
+        self._release([n for (n, w), grad in pairs if w in rows and has_gradient(grad, rows[w])])
+
+    def _release(self, tied: list[str]) -> None:
+        self._tied, tables = tied, {self.weights[name] for name in tied}
+        samplers = [self.sampler, *self._holders]
+        params = ([p for group in s.param_groups for p in group["params"]] for s in samplers)
+        for copies in zip(*params, strict=True):
+            if copies[0] in tables:
+                for sampler, param in zip(samplers, copies, strict=True):
+                    sampler.padding_rows.release(param)
 
     def _fastest(self, example: list[Tensor]) -> Function:
         """The quickest way to the gradients that suits the model."""

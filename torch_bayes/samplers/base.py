@@ -1,12 +1,13 @@
 """What every sampler keeps of the ``Optimizer`` contract: groups, step counts and checkpoints."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from .. import shards
@@ -14,6 +15,8 @@ from ..checks import as_count, as_seed
 from ..ranks import Ranks, has_peers, ranks_holding
 from . import agreement, groups
 from .groups import Group
+from .lookout import Lookout
+from .padding import Gradients, Padding
 
 Loss = TypeVar("Loss")
 
@@ -57,6 +60,20 @@ class Sampler(torch.optim.Optimizer):
             raise TypeError(f"{type(self).__name__} needs num_data. {groups.NUM_DATA_HINT}")
         defaults = {**defaults, "seed": as_seed(defaults["seed"]), "origin": 0}
         super().__init__(params, defaults | self._checked_settings(defaults))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {param for group in self.param_groups for param in group["params"]}
+        padding = self.padding_rows.among(own)
+        return super().__getstate__() | ({"padding_rows": padding} if padding.rows else {})
+
+    @functools.cached_property
+    def padding_rows(self) -> Padding:
+        """What ``keep_padding`` has found. It belongs to the model, and so is in no checkpoint."""
+        return Padding()
+
+    @functools.cached_property
+    def _lookout(self) -> Lookout:
+        return Lookout()
 
     @property
     def steps_taken(self) -> int:
@@ -123,6 +140,17 @@ class Sampler(torch.optim.Optimizer):
         self._spread, self._ranks = _Spread(group, local_data), None
         return self
 
+    def keep_padding(self, model: nn.Module) -> Self:
+        """Hold the padding row of each of the model's embeddings at the value that it has.
+
+        ``collect``, ``tb.sample`` and the distiller do this for you. A row that is tied to an
+        output layer has a gradient, and is sampled like any weight.
+        """
+        if any(shards.is_sharded(p) for group in self.param_groups for p in group["params"]):
+            model.state_dict()  # This makes FSDP2 put back the shards that it has gathered.
+        self.padding_rows.learn(model)
+        return self
+
     def forget_loss(self) -> None:
         """Say that the loss has changed, to a sampler that keeps its last value."""
 
@@ -145,6 +173,7 @@ class Sampler(torch.optim.Optimizer):
             if group.get(name) and name not in self.defaults:
                 raise ValueError(f"{type(self).__name__} has no {name}: remove it from the group.")
 
+        self._lookout.check_keys(self, group)
         super().add_param_group(group)
         self.param_groups.pop()  # Until it has passed the checks.
         groups.check_parameters(group["params"])
@@ -186,6 +215,16 @@ class Sampler(torch.optim.Optimizer):
                 agreement.check_one_chain(ranks, self.param_groups, settings, steps, with_gradients)
             self._ranks = ranks if ranks.are_several else Ranks()
         return self._ranks
+
+    def _look(self, gradients: Gradients) -> None:
+        """Before each move. It does its work, and asks for the gradients, only at the first."""
+        if self.padding_rows.rows:
+            self.padding_rows.settle(gradients)
+        self._lookout.before_moving(self, gradients)
+
+    def _gradients(self) -> dict[Tensor, Tensor]:
+        params = (param for group in self.param_groups for param in group["params"])
+        return {param: param.grad for param in params if param.grad is not None}
 
     def _setting_values(self) -> list[Any]:
         names = sorted(self.defaults.keys() - {"origin", "fused", "differentiable"})

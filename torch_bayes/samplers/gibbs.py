@@ -12,6 +12,7 @@ from ..targets import as_columns, matched
 from . import groups
 from .base import Sampler
 from .groups import Group
+from .padding import Padding
 
 
 class Gibbs:
@@ -57,6 +58,12 @@ class Gibbs:
             raise TypeError(f"Gibbs needs a sampler such as tb.HMC, not {type(sampler).__name__}.")
         if not isinstance(likelihood, Gaussian | None):
             raise TypeError("Only a tb.Gaussian has a noise level to sample: leave likelihood out.")
+        if likelihood is not None and not _has_gaussian_loss(likelihood):
+            raise TypeError(
+                f"{type(likelihood).__name__} replaces tb.Gaussian's loss, and the Gibbs step for "
+                "the noise is right only for that one. Leave likelihood out, to sample the "
+                "precisions alone: tb.Gibbs(sampler), or in tb.sample gibbs=tb.Gibbs."
+            )
         if any(shards.is_sharded(p) for group in sampler.param_groups for p in group["params"]):
             raise TypeError("Gibbs steps need whole parameters: use DDP, or fix the precisions.")
         self.sampler, self.likelihood = sampler, likelihood
@@ -92,12 +99,11 @@ class Gibbs:
                 for param in group["params"]
                 if param.requires_grad and (is_new or self.sampler.state.get(param, {}).get("step"))
             ]
-            drawn.append(
-                _draw(weights, torch.as_tensor(groups.weight_decay(group)).shape, prior, rng)
-            )
+            size = torch.as_tensor(groups.weight_decay(group)).shape
+            drawn.append(_draw(weights, size, prior, rng, self.sampler.padding_rows))
         if residuals is not None and self.likelihood is not None:
             std = self.likelihood.std
-            std.copy_(_draw([residuals], std.shape, self.noise_prior, rng).rsqrt())
+            std.copy_(_draw([residuals], std.shape, self.noise_prior, rng, Padding()).rsqrt())
             self.sampler.forget_loss()
         for (group, _), precision in zip(chosen, drawn, strict=True):
             groups.set_precision(group, precision)
@@ -132,17 +138,31 @@ class Gibbs:
         return matched(target, output.shape).to(output.device) - output
 
 
+def _has_gaussian_loss(likelihood: Gaussian) -> bool:
+    methods = ((getattr(likelihood, name), getattr(Gaussian, name)) for name in ("loss", "forward"))
+    return all(getattr(own, "__func__", None) is plain for own, plain in methods)
+
+
 def _checked(shape: float, rate: float) -> tuple[float, float]:
     return as_real("shape", shape, positive=True), as_real("rate", rate, positive=True)
 
 
 def _draw(
-    values: list[Tensor], size: torch.Size, prior: tuple[float, float], rng: np.random.Generator
+    values: list[Tensor],
+    size: torch.Size,
+    prior: tuple[float, float],
+    rng: np.random.Generator,
+    padding: Padding,
 ) -> Tensor:
     """Precisions of that size, each given the values that it broadcasts to."""
     shapes, rates = (torch.full(size, each, dtype=torch.float64, device="cpu") for each in prior)
     for tensor in values:
-        shapes += tensor.numel() / size.numel() / 2
+        if tensor in padding.rows:
+            counted = padding.mask(tensor).expand_as(tensor)
+            shapes += counted.sum_to_size(size).cpu().double() / 2
+            tensor = tensor * counted
+        else:
+            shapes += tensor.numel() / size.numel() / 2
         wide = torch.promote_types(tensor.dtype, torch.float32)
         rates += tensor.to(wide).square().sum_to_size(size).cpu() / 2
     if not rates.isfinite().all():

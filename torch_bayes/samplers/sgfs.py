@@ -105,9 +105,11 @@ class SGFS(Sampler):
         moving = [(*each, own) for each, own in zip(held, found, strict=True) if own is not None]
         if (number := self.steps_taken + 1) == 1:
             self._record_origin()
+        self._look(lambda: {p: own.abs().amax(0).view(p.shape) for p, *_, own in moving})
         # All is worked out before anything is written, so that an error changes nothing.
         blocks = [moving] if is_full else [[each] for each in moving]
         results = [each for block in blocks for each in self._moved(block, number, is_full)]
+        padding = self.padding_rows.saved(self.state)
         for (param, *_), (position, covariance) in zip(moving, results, strict=True):
             state = self.state[param]
             state["covariance"].copy_(covariance.view_as(state["covariance"]))
@@ -115,6 +117,8 @@ class SGFS(Sampler):
                 state["master"].copy_(position.view_as(param))
             param.detach().copy_(position.view_as(param))
             state["step"] = number
+        for row, value in padding:
+            row.copy_(value)
         torch.clear_autocast_cache()  # Or an enclosing autocast block would keep the old weights.
         return losses
 

@@ -101,6 +101,7 @@ class StochasticGradientSampler(Sampler):
             step: The step's number, which keys its noise.
             keys: The ``stream_keys`` of parameters that hold several chains on their first axis.
         """
+        self.padding_rows.settle(self._gradients)
         self._apply(self._gather(rules, keys), step)
 
     def note_phase(self) -> None:
@@ -133,6 +134,7 @@ class StochasticGradientSampler(Sampler):
             return
         self._meet_ranks(with_gradients=True)
         step = self._count_step(count_on, moves[0].param.is_cuda)
+        self._look(self._gradients)
         finite = self._apply(moves, step)
         self.note_phase()
         for move in moves:
@@ -188,10 +190,13 @@ class StochasticGradientSampler(Sampler):
         updates: defaultdict[Kernel, list[Update]] = defaultdict(list)
         for move in moves:
             updates[move.kernel].append(move.update)
+        held = self.padding_rows.saved(self.state) if self.padding_rows.rows else ()
         finite = [kernel(batch, step) for kernel, batch in updates.items()]
         for param, _, _, update in moves:
             if update.position is not param and update.rounded is None:
                 param.detach().copy_(update.position)
+        for row, value in held:  # Their momenta go on, and so keep the kinetic temperature right.
+            row.copy_(value)
         torch.clear_autocast_cache()  # Or an enclosing autocast block would keep the old weights.
         return all(finite)
 

@@ -68,6 +68,8 @@ class Thinning:
         self.sampler, self.model = sampler, model
         self.burn_in = as_count("burn_in", burn_in)
         self.every = as_count("every", every, least=1)
+        if hasattr(sampler, "keep_padding"):
+            sampler.keep_padding(model)
 
     def is_draw(self) -> bool:
         """Whether the step just taken is a draw. Raises if the chain has diverged."""

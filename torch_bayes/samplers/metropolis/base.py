@@ -1,10 +1,12 @@
 """The step that the Metropolis family shares: gather a vector, move it, and put it back."""
 
+import contextlib
 import copy
 import math
 import random
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -109,6 +111,7 @@ class MetropolisSampler(Sampler):
         members, target, point, loss = self._begin(closure, members, settings, number, unchanged)
         if number == 1:
             self._record_origin()
+        self._look(lambda: self._gradients() or self._gradients_of(loss, target))
         try:
             point = answered(self._advance(members, target, point, settings, number))
         finally:
@@ -163,6 +166,15 @@ class MetropolisSampler(Sampler):
         local_data = None if self._spread is None else self._spread.local_data
         return pooled(closure, [m.param for m in members], ranks, local_data, settings["num_data"])
 
+    def _gradients_of(self, loss: Any, target: Target) -> dict[Tensor, Tensor]:
+        """The matrices' gradients, for a closure that calls no ``backward``, if they can be had."""
+        matrices = [param for param in target.params if param.ndim == 2]
+        if isinstance(loss, Tensor) and loss.requires_grad and matrices:
+            with contextlib.suppress(RuntimeError):  # A random walk's loss need not have any.
+                grads = torch.autograd.grad(loss, matrices, None, True, allow_unused=True)
+                return {p: g for p, g in zip(matrices, grads, strict=True) if g is not None}
+        return {}
+
     def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
         """The next point. The sampler's state may change only after its last request."""
         raise NotImplementedError
@@ -201,7 +213,11 @@ class MetropolisSampler(Sampler):
         self._metric = warmup.metric([member.lr / longest for member in members], self._metric)
         uniforms = random.Random(keyed_seed(first["seed"], first["chain"], "transition", number))
         noise = _noise(members, target, number)
-        start = Start(target, self._metric.metric, point, longest, noise, uniforms)
+        metric = self._metric.metric
+        if not self.padding_rows.rows.keys().isdisjoint(target.params):
+            moving = target.restrict(list(map(self.padding_rows.mask, target.params)))
+            metric, noise = metric.restricted(moving), noise * moving
+        start = Start(target, metric, point, longest, noise, uniforms)
 
         step = yield from warmup.step_size(
             longest, lambda step: self._trial_acceptance(start._replace(step_size=step), settings)

@@ -21,6 +21,11 @@ class Metric(NamedTuple):
             return cls(ratios * inverse_mass.sqrt())
         return cls(ratios.unsqueeze(1) * torch.linalg.cholesky(inverse_mass).to(ratios))
 
+    def restricted(self, moving: Tensor) -> "Metric":
+        """One that neither drifts nor kicks the elements where ``moving`` is 0."""
+        root = self.root * moving
+        return Metric(root if root.ndim == 1 else root * moving.unsqueeze(1))
+
     def drift(self, position: Tensor, momentum: Tensor, step: float) -> Tensor:
         """θ + step·S·u."""
         if self.root.ndim == 1:

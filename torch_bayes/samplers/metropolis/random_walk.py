@@ -1,6 +1,7 @@
 """Random-walk Metropolis, and Metropolis-Hastings with a user's proposal."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -109,4 +110,15 @@ def _checked_proposal(result: Any, start: Start) -> tuple[Tensor, float]:
             f"proposal must return (values, log q(θ | θ′) − log q(θ′ | θ)), with a list of "
             f"values of shapes {list(map(tuple, shapes))}. If it is symmetric, the second is 0."
         )
-    return start.target.join(result[0]), float(result[1])
+    position, correction = start.target.join(result[0]), float(result[1])
+    if (moving := start.target.moving) is not None:
+        held = position.where(moving > 0, start.point.position)
+        if not correction:
+            return held, correction
+        if not torch.equal(held, position):
+            warnings.warn(
+                "proposal moves an embedding's padding row, which cannot be put back, since the "
+                "correction may count that move. Make it leave the row as it is.",
+                stacklevel=2,
+            )
+    return position, correction

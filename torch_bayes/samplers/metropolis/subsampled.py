@@ -1,5 +1,6 @@
 """Random-walk Metropolis whose test reads only as much of the data as it needs to be sure."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -115,6 +116,13 @@ class SubsampledMetropolis(MetropolisSampler):
             starting.check_start([later])
             starting.check_repeats(earlier, later, target)
         return members, target, Point(position, math.nan), None
+
+    def _gradients_of(self, loss: Any, target: Target) -> dict[Tensor, Tensor]:
+        rows = torch.arange(min(self.param_groups[0]["batch_size"], target.num_data), device="cpu")
+        # A closure that leaves torch, by numpy() for one, fails when gradients are on.
+        with contextlib.suppress(RuntimeError), torch.enable_grad():
+            loss = target.closure(rows).sum()
+        return super()._gradients_of(loss, target)
 
     def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
         yield from ()  # It chooses its rows as it goes, and so calls the closure itself.

@@ -40,6 +40,9 @@ class Target(Potential):
         precisions: α for each of them.
     """
 
+    #: 0 for each element that is a constant, and 1 for the others; None if all move.
+    moving: Tensor | None = None
+
     def __init__(
         self,
         params: Sequence[Tensor],
@@ -71,6 +74,12 @@ class Target(Potential):
             return torch.full((sum(self.sizes),), values[0], dtype=self.dtype, device=self.device)
         tensors = (torch.as_tensor(value, dtype=self.dtype) for value in values)
         return self.join([t.expand(p.shape) for t, p in zip(tensors, self.params, strict=True)])
+
+    def restrict(self, masks: Sequence[Tensor]) -> Tensor:
+        """Make the elements outside ``masks`` constants, with no prior. Returns ``moving``."""
+        self.moving = self.spread(masks)
+        self.precisions = self.precisions * self.moving
+        return self.moving
 
     def split(self, vector: Tensor) -> list[Tensor]:
         parts = zip(vector.split_with_sizes(self.sizes), self.params, strict=True)

@@ -1,0 +1,31 @@
+"""Tells a group's misspelt settings from the keys that users and schedulers keep there."""
+
+import difflib
+from collections.abc import Collection
+
+_SYNONYMS = {"learning_rate": "lr", "temp": "temperature", "wd": "weight_decay"}
+# Settings of other samplers and optimizers. Not alpha, rho, rule or batch_size, which are just as
+# often a user's own.
+_FOREIGN = {
+    *("betas", "eps", "amsgrad", "centered", "warmup", "target_acceptance", "mass", "fisher"),
+    *("num_leapfrog", "jitter", "persistence", "max_depth", "tolerance", "proposal"),
+}
+_INTERNAL = {"origin", "algorithm", "differentiable"}
+_LIKENESS = 0.8
+
+
+def advice(key: object, settings: Collection[str]) -> str | None:
+    """What to do about a key that looks like a setting, but is none of ``settings``."""
+    known = {*settings, "gibbs"}
+    if not isinstance(key, str) or key in known:
+        return None
+    if key in _FOREIGN:
+        return "A group of this sampler has no such setting: remove it."
+    word = key.lower().strip("_ ")
+    word = _SYNONYMS.get(word, word)
+    # A setting with a word added, as in initial_lr or weight_decay_scale, is meant to differ.
+    if any(f"_{name}_" in f"_{word}_" and name != word for name in known):
+        return None
+    alike = sorted(name for name in known - _INTERNAL if len(name) > 5 or name[0] == word[:1])
+    nearest = difflib.get_close_matches(word, alike, 1, _LIKENESS)
+    return f"Did you mean {nearest[0]!r}? If the key is your own, rename it." if nearest else None
