@@ -4,12 +4,12 @@ import contextlib
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Normal
+from torch.distributions import Distribution, Normal, Transform
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..batches import device_of
@@ -173,18 +173,23 @@ def _move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | No
 
 def _on_models_device(prior: Prior) -> Prior:
     """Or each step would copy the weights to wherever the distributions' tensors are."""
-
-    def tensors(distribution: Distribution) -> Iterator[Tensor]:
-        for value in vars(distribution).values():
-            if isinstance(value, Distribution):
-                yield from tensors(value)
-            elif isinstance(value, Tensor):
-                yield value
-
-    moved, device = copy.copy(prior), device_of(prior.model)
-    memo = {id(t): t.detach().to(device) for d in prior.distributions.values() for t in tensors(d)}
-    moved.distributions = copy.deepcopy(prior.distributions, memo)
+    moved, device, twins = copy.copy(prior), device_of(prior.model), dict[int, Any]()
+    moved.distributions = {n: _moved(d, device, twins) for n, d in prior.distributions.items()}
     return moved
+
+
+def _moved(value: Any, device: torch.device | None, twins: dict[int, Any]) -> Any:
+    """Not by ``copy``, which drops the transform that an inverse transform stands for."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device)
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, device, twins) for item in value)
+    if not isinstance(value, Distribution | Transform) or isinstance(value, nn.Module):
+        return value
+    if id(value) not in twins:  # A transform and its inverse may refer to each other.
+        twins[id(value)] = twin = object.__new__(type(value))
+        vars(twin).update({n: _moved(item, device, twins) for n, item in vars(value).items()})
+    return twins[id(value)]
 
 
 def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
