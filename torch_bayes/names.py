@@ -52,7 +52,7 @@ def matching(patterns: Names, known: Mapping[str, str], argument: str) -> list[s
     found: set[str] = set()
     patterns = as_names(patterns, argument)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        hits = {first for name, first in known.items() if _is_named(name, pattern)}
+        hits = _named(pattern, known)
         if not hits:
             names = list(known)
             more = f" and {len(names) - _SHOWN} before those" if len(names) > _SHOWN else ""
@@ -62,6 +62,8 @@ def matching(patterns: Names, known: Mapping[str, str], argument: str) -> list[s
                 "parameters are left out."
             )
         found |= hits
+    if len(found) == 1:
+        return list(found)
     return [name for name in dict.fromkeys(known.values()) if name in found]
 
 
@@ -98,7 +100,14 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _is_named(name: str, pattern: str) -> bool:
-    if pattern in ("", name) or name.startswith(f"{pattern}."):
-        return True
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+def _named(pattern: str, known: Mapping[str, str]) -> set[str]:
+    has_wildcards, inside = not set(pattern).isdisjoint("*?["), f"{pattern}." if pattern else ""
+    if pattern in known and not has_wildcards:  # A prior may list thousands, each by its name.
+        return {known[pattern]}
+    return {
+        first
+        for name, first in known.items()
+        if name == pattern
+        or name.startswith(inside)
+        or (has_wildcards and (fnmatchcase(name, pattern) or fnmatchcase(name, f"{inside}*")))
+    }
