@@ -1,13 +1,12 @@
 """Puts the chains together: their data, their room in memory, and their starts."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, as_batch, is_one_batch
+from ..batches import Batch, is_one_batch
 from ..feed import Feed
 from ..randomness import keyed_seed, seeded
 from ..samplers import Sampler
@@ -16,11 +15,13 @@ from ..samples.snapshots import Subject
 from . import memory
 from .chains import Chains
 from .compiling import Level
+from .counting import check_num_data
 from .exact_chains import ExactChains
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE, outputs_on
-from .minibatches import Minibatches, Resident, Streamed, on_device, peek, tensors_of
+from .minibatches import Minibatches, Resident, Streamed, is_stored, on_device, peek, tensors_of
 from .objective import Loss, Objective
+from .screening import Inquest, Screen
 from .shuffling import Shuffle
 from .starts import Init, starts
 from .template import Template, sampled
@@ -44,17 +45,11 @@ def assembled(
     if template.is_exact:
         _check_exact(template, subject.model, data, batch_size)
     first, data = peek(data, batch_size)
-    if (
-        batch_size == template.num_data
-        and is_one_batch(data)
-        and as_batch(data).size() > batch_size
-    ):
-        warnings.warn(
-            f"num_data={batch_size} is the size of a minibatch, so the draws will be far too wide. "
-            f"It counts all the examples: pass num_data={as_batch(data).size()}.",
-            stacklevel=4,
-        )
     objective = Objective(subject, loss, device)
+    screen = Screen(objective, loss, template.sampler, device)
+    screen.check_stored(data, batch_size, thoroughly=False)
+    if not is_stored(data):
+        screen.check(first, " of the first batch")
     with seeded(seed, "trial", device=device):
         each = memory.bytes_a_chain(objective, weights, buffers, first.to(device), template.sampler)
     minibatches, feeds, extra = _minibatches(
@@ -79,8 +74,11 @@ def assembled(
             chains = ExactChains(*shared, data, outputs, level, required)
         else:
             chains = GradientChains(*shared, minibatches, outputs, level, required)
-    if is_one_batch(data) or isinstance(data, list):
+    if is_stored(data):
         chains.example = first.to(device)
+    stream = minibatches if isinstance(minibatches, Streamed) else None
+    chains.inquest = Inquest(screen, data, batch_size, stream)
+    check_num_data(template.sampler, loss.likelihood, data, first, screen.output)
     return chains, feeds
 
 
@@ -120,5 +118,6 @@ def _minibatches(
             "persistent_workers does not allow. Pass tensors, a list or another DataLoader."
         )
     feeds = [Feed(keyed_seed(seed, "feed", chain)) for chain in range(chains)]
-    streamed = Streamed([feed.stream(data, batch_size) for feed in feeds], first, check)
+    streams = [feed.stream(data, batch_size) for feed in feeds]
+    streamed = Streamed(streams, first, check, keeping=not is_stored(data))
     return streamed, feeds, 2 * sum(tensor.nbytes for tensor in tensors_of(first))

@@ -15,6 +15,7 @@ from ..samples.collecting import Report
 from ..samples.snapshots import Snapshot
 from .hierarchy import Hierarchy
 from .objective import Objective
+from .screening import Inquest
 from .template import Template
 
 _RUNAWAY = 1e15
@@ -35,6 +36,7 @@ class Chains:
     hierarchy: Hierarchy | None = None
     #: A batch that every call with the same data would have, if there is one.
     example: Batch | None = None
+    inquest: Inquest | None = None
 
     def __init__(
         self, objective: Objective, template: Template, stacks: Snapshot, device: torch.device
@@ -61,16 +63,24 @@ class Chains:
                     stack[lost] = torch.nan
             self._follow_hierarchy()
         self._take(count)
+        if self.inquest is not None and self.inquest.is_due:
+            self.diverged()
 
     def reports(self, chains: Sequence[int]) -> dict[int, Report]:
         """What draws taken now would keep."""
         raise NotImplementedError
 
     def diverged(self) -> list[int]:
-        """The chains that hold a weight that is NaN, or well on its way to infinity."""
+        """The chains that hold a weight that is NaN, or well on its way to infinity.
+
+        It raises instead if a row of the data is to blame.
+        """
         rows = (stack.view(self.count, -1) for stack in self.weights.values())
         extremes = torch.stack([end for row in rows for end in row.aminmax(dim=1)])
-        return (~(extremes.float().abs() < _RUNAWAY).all(0)).nonzero().flatten().tolist()
+        lost = (~(extremes.float().abs() < _RUNAWAY).all(0)).nonzero().flatten().tolist()
+        if self.inquest is not None:
+            self.inquest.hold(lost)
+        return lost
 
     def probe(self) -> float | None:
         """The first chain's loss on ``example`` in eval mode; None unless that is repeatable."""

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..batches import Batch, batches, is_one_batch
+from ..batches import Batch, batches, is_one_batch, tensors_in
+from ..checks import all_finite
 from ..feed import Feed
 
 _MOST_STEPS = 25  # In a block. More would lengthen capturing, and save nothing that shows.
@@ -51,16 +52,59 @@ class Resident:
 
 
 class Streamed:
-    """Batches that arrive one by one, from a stream for each chain. Most are like ``usual``."""
+    """Batches that arrive one by one, from a stream for each chain. Most are like ``usual``.
+
+    With ``keeping``, any that may hold NaN or infinity are kept until ``forget``.
+    """
 
     def __init__(
-        self, streams: list[Iterator[Batch]], usual: Batch, check: Callable[[Tensor], None]
+        self,
+        streams: list[Iterator[Batch]],
+        usual: Batch,
+        check: Callable[[Tensor], None],
+        keeping: bool = False,
     ) -> None:
         self.streams, self.check, self.form = streams, check, form_of(usual)
+        self._keeping, self._kept, self._bytes_kept = keeping, list[tuple[int, Block]](), 0
         size = len(streams) * sum(tensor.nbytes for tensor in tensors_of(usual))
         self.most_steps = max(1, min(_MOST_STEPS, _MOST_BYTES // max(1, size)))
 
+    @property
+    def is_full(self) -> bool:
+        return self._bytes_kept >= _MOST_BYTES
+
     def take(self, first_step: int, count: int) -> Iterator[Block]:
+        for block in self._blocks(count):
+            if self._keeping:
+                self._keep(first_step, block)
+            first_step += block.steps
+            yield block
+
+    def batch(self, tensors: Sequence[Tensor]) -> Batch:
+        remaining = iter(tensors)
+        return self.form.mapped(lambda _: next(remaining), _Slot)
+
+    def kept(self, chain: int) -> Iterator[tuple[int, Batch]]:
+        """A chain's kept batches, each with its step, counted from 1."""
+        for taken, block in self._kept:
+            for step in range(block.steps):
+                own = [tensor[step, chain] for tensor in block.tensors]
+                yield taken + step + 1, block.unusual[chain] if block.unusual else self.batch(own)
+
+    def forget(self) -> None:
+        self._kept, self._bytes_kept = [], 0
+
+    def _keep(self, taken: int, block: Block) -> None:
+        tensors = [tensor for tensor in tensors_in(block) if tensor.is_floating_point()]
+        # Off the CPU a look would stall the device.
+        if all(tensor.is_cpu for tensor in tensors) and all_finite(tensors):
+            return
+        if block.unusual:  # Copies, as each tensor from a loader's worker holds a file open.
+            block = block._replace(unusual=[batch.mapped(Tensor.clone) for batch in block.unusual])
+        self._kept.append((taken, block))
+        self._bytes_kept += sum(tensor.nbytes for tensor in tensors_in(block))
+
+    def _blocks(self, count: int) -> Iterator[Block]:
         def is_usual(step: list[Batch]) -> bool:
             return all(form_of(batch) == self.form for batch in step)
 
@@ -76,10 +120,6 @@ class Streamed:
                 self.check(stacks[-1])
             yield Block(shape[0], stacks)
 
-    def batch(self, tensors: Sequence[Tensor]) -> Batch:
-        remaining = iter(tensors)
-        return self.form.mapped(lambda _: next(remaining), _Slot)
-
 
 def peek(data: Any, batch_size: int | None) -> tuple[Batch, Any]:
     """A first minibatch, and ``data`` as if it had not been read."""
@@ -94,6 +134,11 @@ def peek(data: Any, batch_size: int | None) -> tuple[Batch, Any]:
     if isinstance(data, Iterator):
         data = itertools.chain([first], data)
     return next(batches(first, batch_size)), data
+
+
+def is_stored(data: Any) -> bool:
+    """Whether all the data are in memory, so that reading them costs and disturbs nothing."""
+    return is_one_batch(data) or isinstance(data, list)
 
 
 def on_device(data: Any, batch_size: int | None, device: torch.device) -> Batch | None:
