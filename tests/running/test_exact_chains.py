@@ -310,7 +310,7 @@ PRIOR = tb.Prior.width_scaled(MODEL)
         ({"steps": 5}, ValueError, "warmup=4.*raise it to 6"),
         ({"scheduler": tb.PolynomialDecay}, ValueError, "pass warmup=0"),
         ({"forward": lambda m, x: m(nn.functional.dropout(x))}, ValueError, "not deterministic"),
-        ({"data": (X * math.nan, Y)}, ValueError, "where chain 0 starts"),
+        ({"forward": lambda m, x: m(x) * math.nan}, ValueError, "where chain 0 starts"),
         ({"prior": PRIOR}, ValueError, "count twice"),
         ({"prior": tb.Prior.width_scaled(mlp())}, TypeError, "this same model"),
         ({"prior": tb.Prior(MODEL, {"*": Gamma(2, 1)}), "sampler": sghmc}, ValueError, "bounded"),

@@ -171,7 +171,7 @@ def test_a_diverged_chain_is_named_and_spoils_no_other(run, traced, device, tmp_
         """θ ← θ − lr·3θ⁵, which is stable only near 0."""
         return run(
             nn.Linear(1, 1, bias=False).to(device),
-            (torch.ones(1, 1), torch.zeros(1, 1)),
+            (torch.ones(100, 1), torch.zeros(100, 1)),
             tb.Gaussian(1.0),
             sampler=lambda params: tb.SGLD(params, 0.01, num_data=100, weight_decay=0),
             forward=lambda model, x: model(x) ** 3,
@@ -193,7 +193,7 @@ def test_a_diverged_chain_is_named_and_spoils_no_other(run, traced, device, tmp_
 
 def test_divergence_stops_a_long_burn_in(run, traced):
     with pytest.raises(tb.DivergenceError, match="by step 1000"):
-        run(mlp(), (X * math.nan, Y), burn_in=10**5, steps=10**5 + 3, chains=1)
+        run(mlp(), burn_in=10**5, steps=10**5 + 3, chains=1, forward=lambda m, x: m(x) * math.nan)
 
 
 def chains_that_fit(run, model, **options):
@@ -218,6 +218,7 @@ def test_the_number_that_is_said_to_fit_does(run, traced, monkeypatch, width, ro
     hidden = nn.Linear(3, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
     model = nn.Sequential(*hidden, nn.Linear(width, 2)).cuda()
     options = {"data": (torch.randn(rows, 3), torch.randint(2, (rows,))), "steps": 60, "every": 60}
+    options["sampler"] = lambda params: tb.SGHMC(params, 0.01, num_data=rows, prior_precision=1.0)
     most = chains_that_fit(run, model, **options)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -275,7 +276,7 @@ class Clipping(tb.SGLD):
         ({"data": (X[:0], Y[:0]), "batch_size": 5}, ValueError, "are empty"),
         ({"data": iter([(X, Y)])}, ValueError, "reads the data for itself"),
         ({"data": (X, Y[:5])}, ValueError, "targets have shape"),
-        ({"data": [(X, Y), (X, Y + 1)]}, ValueError, "label 2 is not one of"),
+        ({"data": [(X[:10], Y[:10]), (X[10:], Y[10:] + 1)]}, ValueError, "label 2 is not one of"),
     ],
 )
 def test_mistakes_are_named(run, options, error, message):
@@ -295,10 +296,11 @@ def test_one_bad_target_among_many_is_found(run, device, likelihood, outputs, ba
     x, y = torch.randn(1000, 3), torch.randint(2, (1000,)).float()
     y[::7] = -100
     model = mlp(outputs=outputs).to(device)
-    assert len(run(model, (x, y), likelihood, batch_size=2)) == 8
+    options = {"batch_size": 2, "sampler": lambda p: sgld(nn.ParameterList(p), num_data=857)}
+    assert len(run(model, (x, y), likelihood, **options)) == 8
     y[500] = bad
     with pytest.raises(ValueError, match=message):
-        run(model, (x, y), likelihood, batch_size=2)
+        run(model, (x, y), likelihood, **options)
 
 
 def test_reset_names_the_module_that_cannot(run):
