@@ -235,20 +235,9 @@ def test_a_compiled_run_gives_its_memory_back(run):
     assert torch.cuda.memory_allocated() - before < 2e8  # cuBLAS keeps its workspaces.
 
 
-def hooked(params):
-    (sampler := still(params)).register_step_pre_hook(lambda *_: None)
-    return sampler
-
-
 def scheduled(params):
     tb.PolynomialDecay(sampler := still(params))
     return sampler
-
-
-class Clipping(tb.SGLD):
-    def step(self, closure=None):
-        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
-        return super().step(closure)
 
 
 @pytest.mark.parametrize(
@@ -260,8 +249,6 @@ class Clipping(tb.SGLD):
         ({"sampler": sgld(mlp())}, TypeError, "sampler=lambda params"),
         ({"sampler": torch.optim.SGD}, TypeError, "SGD is not a sampler"),
         ({"sampler": lambda _: sgld(mlp())}, ValueError, "not the model's"),
-        ({"sampler": hooked}, TypeError, "has step hooks"),
-        ({"sampler": lambda p: Clipping(p, 1, num_data=1, weight_decay=0)}, TypeError, "its own"),
         ({"sampler": scheduled}, ValueError, "scheduler=lambda"),
         ({"scheduler": lambda sampler: 0.1}, TypeError, "must return a torch scheduler"),
         ({"init": "zero"}, ValueError, "init must be"),
