@@ -8,22 +8,25 @@ from torch import Tensor, nn
 
 from ..batches import Batch, is_one_batch
 from ..feed import Feed
+from ..names import layer_of
 from ..randomness import keyed_seed, seeded
-from ..samplers import Sampler
+from ..samplers import Sampler, groups
 from ..samples.collecting import refuse_running_statistics
-from ..samples.snapshots import Subject
+from ..samples.snapshots import Snapshot, Subject
 from . import memory
 from .chains import Chains
-from .compiling import Level
+from .compiling import Level, fall_back
 from .counting import check_num_data
 from .exact_chains import ExactChains
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE, outputs_on
 from .minibatches import Minibatches, Resident, Streamed, is_stored, on_device, peek, tensors_of
 from .objective import Loss, Objective
+from .plan import why_step_matters
 from .screening import Inquest, Screen
 from .shuffling import Shuffle
 from .starts import Init, starts
+from .stepped_chains import SteppedChains
 from .template import Template, sampled
 
 
@@ -44,6 +47,8 @@ def assembled(
     buffers = dict(subject.model.named_buffers(prefix="model"))
     if template.is_exact:
         _check_exact(template, subject.model, data, batch_size)
+    if (obstacle := why_step_matters(template.sampler)) is not None and required:
+        fall_back("The step cannot be compiled", obstacle, "", required=True)
     first, data = peek(data, batch_size)
     objective = Objective(subject, loss, device)
     screen = Screen(objective, loss, template.sampler, device)
@@ -57,7 +62,7 @@ def assembled(
     )
     memory.check_chains_fit(count, each + extra, device)
     memory.warm_allocator()
-    stacks = starts(subject, template, [*weights, *buffers], init, count, seed)
+    stacks = _starts(objective, template, [*weights, *buffers], init, count, seed)
 
     if isinstance(minibatches, Resident):
         data = minibatches.whole
@@ -70,7 +75,9 @@ def assembled(
     chains: Chains
     shared = objective, template, stacks, device
     with seeded(seed, "trial", device=device):
-        if template.is_exact:
+        if obstacle is not None:
+            chains = SteppedChains(*shared, minibatches, outputs, seed)
+        elif template.is_exact:
             chains = ExactChains(*shared, data, outputs, level, required)
         else:
             chains = GradientChains(*shared, minibatches, outputs, level, required)
@@ -80,6 +87,25 @@ def assembled(
     chains.inquest = Inquest(screen, data, batch_size, stream)
     check_num_data(template.sampler, loss.likelihood, data, first, screen.output)
     return chains, feeds
+
+
+def _starts(
+    objective: Objective, template: Template, names: list[str], init: Init, count: int, seed: int
+) -> Snapshot:
+    """A likelihood's parameter that ``init`` has no way to draw starts where it is."""
+    subject, own = objective.subject, objective.constants
+    group_of = {p: group for group in template.sampler.param_groups for p in group["params"]}
+
+    def can_draw(name: str) -> bool:
+        if name.startswith("model.") or not isinstance(init, str):
+            return True
+        if init == "reset":
+            return hasattr(subject.get_submodule(layer_of(name)), "reset_parameters")
+        return bool(torch.as_tensor(groups.precision(group_of[subject.get_parameter(name)])).all())
+
+    drawn = starts(subject, template, list(filter(can_draw, names)), init, count, seed)
+    kept = {name: torch.stack(count * [own[name]]) for name in names if name not in drawn}
+    return {name: (drawn if name in drawn else kept)[name].to(own[name].device) for name in names}
 
 
 def _check_exact(template: Template, model: nn.Module, data: Any, batch_size: int | None) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import checks
 from ..batches import Batch
 from ..samplers import Sampler
+from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.metropolis.warmup import check_dense_fits
 from ..samples.snapshots import Snapshot
 from .objective import Objective
@@ -79,7 +80,7 @@ def free_memory(device: torch.device) -> int:
 def _vectors(sampler: Sampler, weights: Snapshot) -> int:
     """How many times the weights' size a chain's sampler holds."""
     settings = sampler.param_groups[0]
-    if "mass" not in settings:
+    if not isinstance(sampler, MetropolisSampler):
         return len(sampler.buffer_names)
     count = sum(weight.numel() for weight in weights.values())
     if settings["mass"] == "dense":

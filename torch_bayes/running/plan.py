@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..kernels import Rule
-from ..samplers import SGFS, SubsampledMetropolis
+from ..samplers import SGFS, Sampler, SubsampledMetropolis
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.stochastic_gradient import StochasticGradientSampler
+
+FAMILIES = (StochasticGradientSampler, MetropolisSampler)
 
 
 class Plan(NamedTuple):
@@ -44,15 +46,18 @@ def rules_at(rules: Tensor, step: int) -> list[Rule]:
 
 
 def why_not_runnable(sampler: object) -> str | None:
-    """These loops go past ``step``, and would skip whatever else it does."""
-    families = (StochasticGradientSampler, MetropolisSampler)
     if isinstance(sampler, SGFS):
         return "SGFS needs each example's gradient"
-    if not isinstance(sampler, families):
-        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.HMC"
     if isinstance(sampler, SubsampledMetropolis):
         return "SubsampledMetropolis reads other rows in each chain and step"
-    if inspect.unwrap(type(sampler).step) not in [inspect.unwrap(f.step) for f in families]:
+    if not isinstance(sampler, Sampler):
+        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.HMC"
+    return None
+
+
+def why_step_matters(sampler: Sampler) -> str | None:
+    """The fast loops go past ``step``, and would skip whatever else it does."""
+    if inspect.unwrap(type(sampler).step) not in [inspect.unwrap(f.step) for f in FAMILIES]:
         return f"{type(sampler).__name__} has a step of its own"
     return "the sampler has step hooks" if has_step_hooks(sampler) else None
 
@@ -60,7 +65,7 @@ def why_not_runnable(sampler: object) -> str | None:
 def why_not_plannable(sampler: object) -> str | None:
     if not isinstance(sampler, StochasticGradientSampler):
         return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.SGHMC"
-    return why_not_runnable(sampler)
+    return why_not_runnable(sampler) or why_step_matters(sampler)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

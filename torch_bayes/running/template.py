@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from ..priors import Prior
 from ..samplers import Gibbs, Sampler, groups
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.snapshots import Snapshot, Subject
-from .plan import why_not_runnable
+from .plan import FAMILIES, why_not_runnable
 
 MakeSampler = Callable[[list[nn.Parameter]], Sampler]
 MakeScheduler = Callable[[Any], LRScheduler]
@@ -37,10 +38,16 @@ class Template(NamedTuple):
     penalty: Prior | None
     gibbs: Gibbs | None
     gibbs_every: int
+    #: Calls the user's function again, with these stand-ins for some of the parameters.
+    rebuild: Callable[[Mapping[nn.Parameter, nn.Parameter]], Sampler]
 
     @property
     def is_exact(self) -> bool:
         return isinstance(self.sampler, MetropolisSampler)
+
+    @property
+    def is_foreign(self) -> bool:
+        return not isinstance(self.sampler, FAMILIES)
 
     @property
     def num_data(self) -> int:
@@ -70,17 +77,25 @@ def built(
     prior: Prior | None,
     gibbs: MakeGibbs | bool | None,
     gibbs_every: int | None,
+    *,
+    fixed_likelihood: bool = False,
 ) -> Template:
+    """``fixed_likelihood`` keeps its parameters from the sampler, for runs that began that way."""
     if not (scheduler is None or callable(scheduler)):
         raise TypeError("scheduler must build one: scheduler=lambda s: tb.PolynomialDecay(s).")
     if prior is not None and not (isinstance(prior, Prior) and prior.model is model):
         raise TypeError("prior must be a tb.Prior of this same model: tb.Prior(model, ...).")
-    sampler = _sampler(make_sampler, model, has_prior=prior is not None)
+    params = list(model.parameters())
+    known = set(params)
+    extra = {p: n for n, p in likelihood.named_parameters() if p.requires_grad and p not in known}
+    params += [] if fixed_likelihood else extra
+    sampler = _sampler(make_sampler, params, has_prior=prior is not None)
+    _warn_of_likelihood(sampler, extra, prior is not None, fixed_likelihood)
     is_exact = isinstance(sampler, MetropolisSampler)
     if is_exact and scheduler is not None and sampler.param_groups[0]["warmup"]:
         raise ValueError("The warm-up and the scheduler would both set lr: pass warmup=0.")
     if prior is not None:
-        _make_way_for_prior(sampler)
+        _make_way_for_prior(sampler, extra)
         if gibbs:
             prior = _move_gaussians(prior, sampler, centred=gibbs is True)
         if prior is not None and not is_exact:
@@ -91,28 +106,33 @@ def built(
         raise ValueError("gibbs_every does nothing without gibbs=True.")
     step = _gibbs(gibbs, sampler, likelihood) if gibbs else None
     penalty = None if prior is None else _on_models_device(prior)
-    return Template(
-        sampler, scheduler, penalty, step, as_count("gibbs_every", gibbs_every, least=1)
-    )
+    gibbs_every = as_count("gibbs_every", gibbs_every, least=1)
+
+    def rebuild(stand_ins: Mapping[nn.Parameter, nn.Parameter]) -> Sampler:
+        return make_sampler([stand_ins.get(param, param) for param in params])
+
+    return Template(sampler, scheduler, penalty, step, gibbs_every, rebuild)
 
 
 def sampled(subject: Subject, sampler: Sampler) -> tuple[Snapshot, torch.device]:
     """The parameters that move, by name and in the sampler's order, and their device."""
     held = [param for group in sampler.param_groups for param in group["params"]]
-    names: dict[Tensor, str] = {p: n for n, p in subject.model.named_parameters(prefix="model")}
+    names: dict[Tensor, str] = {p: n for n, p in subject.named_parameters()}
     if any(param not in names for param in held):
         raise ValueError("The sampler holds tensors that are not the model's: build it on params.")
     if not (weights := {names[p]: p for p in held if p.requires_grad and p.numel()}):
         raise ValueError("There is nothing to sample: no parameter has requires_grad=True.")
-    if len(devices := {param.device for param in names}) > 1:
+    devices = {p.device for p in subject.model.parameters()} or {p.device for p in names}
+    if len(devices) > 1:
         raise ValueError(
             f"tb.sample needs the model on one device, but it is on {sorted(map(str, devices))}. "
             "Use Samples.collect in a loop."
         )
-    return weights, devices.pop()
+    device = devices.pop()  # The likelihood's tensors join the model there.
+    return {name: weight.to(device) for name, weight in weights.items()}, device
 
 
-def _sampler(make: MakeSampler, model: nn.Module, has_prior: bool) -> Sampler:
+def _sampler(make: MakeSampler, params: list[nn.Parameter], has_prior: bool) -> Sampler:
     if not callable(make):
         raise TypeError(
             "sampler must build one: sampler=lambda params: tb.SGLD(params, lr, num_data=...)."
@@ -120,7 +140,7 @@ def _sampler(make: MakeSampler, model: nn.Module, has_prior: bool) -> Sampler:
     with warnings.catch_warnings() if has_prior else contextlib.nullcontext():
         if has_prior:
             warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
-        sampler = make(list(model.parameters()))
+        sampler = make(list(params))
     if problem := why_not_runnable(sampler):
         raise TypeError(f"tb.sample cannot run this: {problem}. Use Samples.collect in a loop.")
     if sampler.steps_taken or any("initial_lr" in group for group in sampler.param_groups):
@@ -131,16 +151,47 @@ def _sampler(make: MakeSampler, model: nn.Module, has_prior: bool) -> Sampler:
     return sampler
 
 
-def _make_way_for_prior(sampler: Sampler) -> None:
-    for group in sampler.param_groups:
-        if not groups.is_flat(group):
+def _warn_of_likelihood(
+    sampler: Sampler, extra: Mapping[nn.Parameter, str], has_prior: bool, is_fixed: bool
+) -> None:
+    held = {param: group for group in sampler.param_groups for param in group["params"]}
+    if left := [name for param, name in extra.items() if param not in held]:
+        fix = "Build the sampler on the params that it is given, or call requires_grad_(False)."
+        if is_fixed:
+            fix = "This directory's run began that way: start in another."
+        warnings.warn(
+            f"The likelihood's {', '.join(left)} is not sampled, and keeps its value. {fix}",
+            stacklevel=4,
+        )
+    sampled = ((name, held[param]) for param, name in extra.items() if param in held)
+    if has_prior and (flat := [n for n, group in sampled if not _has_own_prior(group, extra)]):
+        warnings.warn(
+            f"prior= covers only the model, so the likelihood's {', '.join(flat)} has a flat "
+            'prior. Give it a group of its own with a "prior_precision", which is 0 if flat is '
+            "meant. The likelihood's parameters come last in params.",
+            stacklevel=4,
+        )
+
+
+def _has_own_prior(group: groups.Group, extra: Mapping[nn.Parameter, str]) -> bool:
+    """Whether it holds only the likelihood's parameters, and states their prior."""
+    params = group["params"]
+    return bool(params) and all(p in extra for p in params) and groups.has_prior(group)
+
+
+def _make_way_for_prior(sampler: Sampler, extra: Mapping[nn.Parameter, str]) -> None:
+    for index, group in enumerate(sampler.param_groups):
+        if group["num_data"] != sampler.param_groups[0]["num_data"]:
+            raise ValueError("prior= needs the same num_data in every group.")
+        if _has_own_prior(group, extra):
+            group.setdefault("name", f"group {index}")  # Its place changes under Gibbs steps.
+        elif not groups.is_flat(group):
             raise ValueError(
                 "The sampler has a prior of its own, so with prior= it would count twice. Leave "
                 "out its prior_precision and weight_decay, or leave out prior=."
             )
-        if group["num_data"] != sampler.param_groups[0]["num_data"]:
-            raise ValueError("prior= needs the same num_data in every group.")
-        group |= {"weight_decay": 0.0, "prior_precision": None}
+        elif isinstance(sampler, FAMILIES):
+            group |= {"weight_decay": 0.0, "prior_precision": None}
 
 
 def _move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | None:
@@ -153,22 +204,40 @@ def _move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | No
     gaussians.distributions = {n: d for n, d in pairs if isinstance(d, Normal) and not d.loc.any()}
     rest.distributions = {n: d for n, d in pairs if n not in gaussians.distributions}
     old, sampler.param_groups = sampler.param_groups, []
+    places = {p: (i, j) for i, group in enumerate(old) for j, p in enumerate(group["params"])}
     for part in gaussians.param_groups():
-        members = set(part["params"])
-        owners = [group for group in old if not members.isdisjoint(group["params"])]
-        if len(owners) > 1:
+        members = sorted(places.pop(param) for param in part["params"] if param in places)
+        if len(owners := {index for index, _ in members}) > 1:
             raise ValueError(
                 f"The prior's pattern {part['name']!r} has one precision, but spans several of the "
                 "sampler's groups. Give the prior a pattern for each."
             )
-        for group in owners:
-            own = {"params": [p for p in group["params"] if p in members], "weight_decay": None}
-            group["params"] = [param for param in group["params"] if param not in members]
-            rate = 1 / torch.as_tensor(part["prior_precision"], dtype=torch.float64).mean().item()
+        for group in (old[index] for index in owners):
+            own = {"params": [group["params"][j] for _, j in members], "weight_decay": None}
+            precision = part["prior_precision"]
+            if _spelling_read_by(sampler, group) == "weight_decay":
+                own |= {"weight_decay": precision / group["num_data"], "prior_precision": None}
+            rate = 1 / torch.as_tensor(precision, dtype=torch.float64).mean().item()
             hyperprior = {"gibbs": (1.0, rate)} if centred else {}
             sampler.param_groups.append(hyperprior | group | part | own)
+    for group in old:
+        group["params"] = [param for param in group["params"] if param in places]
     sampler.param_groups += [group for group in old if group["params"]]
     return rest if rest.distributions else None
+
+
+def _spelling_read_by(sampler: Sampler, group: groups.Group) -> str:
+    """A user's own sampler may know only one of the two, or neither."""
+    if isinstance(sampler, FAMILIES):
+        return "prior_precision"
+    taken = inspect.signature(type(sampler)).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    if not (names := [n for n in ("prior_precision", "weight_decay") if takes_any or n in taken]):
+        raise TypeError(
+            f"{type(sampler).__name__} takes neither prior_precision nor weight_decay, so it would "
+            "ignore the precisions that Gibbs steps draw. Add one, or leave out gibbs=."
+        )
+    return next((name for name in names if group[name] is not None), names[0])
 
 
 def _on_models_device(prior: Prior) -> Prior:
@@ -194,7 +263,7 @@ def _moved(value: Any, device: torch.device | None, twins: dict[int, Any]) -> An
 
 def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
     unbounded = (-math.inf, math.inf)
-    reach = {p: g["bounds"] or unbounded for g in sampler.param_groups for p in g["params"]}
+    reach = {p: g.get("bounds") or unbounded for g in sampler.param_groups for p in g["params"]}
     for name, distribution in prior.distributions.items():
         with contextlib.suppress(NotImplementedError):  # A user's own class need not state one.
             shape, support = (
@@ -212,8 +281,9 @@ def _refuse_bounds(prior: Prior, sampler: Sampler) -> None:
 
 
 def _gibbs(make: MakeGibbs | bool, sampler: Sampler, likelihood: Likelihood) -> Gibbs:
+    is_learnt = isinstance(likelihood, Gaussian) and likelihood.std.requires_grad
     if make is True:
-        noise = likelihood if isinstance(likelihood, Gaussian) else None
+        noise = likelihood if isinstance(likelihood, Gaussian) and not is_learnt else None
         if noise is None and all(map(groups.is_flat, sampler.param_groups)):
             raise ValueError(
                 "gibbs=True has nothing to sample: it needs a zero-mean Gaussian prior on some "
@@ -227,4 +297,6 @@ def _gibbs(make: MakeGibbs | bool, sampler: Sampler, likelihood: Likelihood) -> 
         )
     if gibbs.likelihood not in (None, likelihood):
         raise ValueError("The Gibbs step must have the same likelihood object as tb.sample.")
+    if gibbs.likelihood is not None and is_learnt:
+        raise ValueError("The sampler moves the likelihood's std: leave it out of tb.Gibbs.")
     return gibbs
