@@ -1,5 +1,6 @@
 """The figures behind a verdict, from a monitor's readings or from stored draws."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -8,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
+from ..priors import Prior
 from ..randomness import seeded
 from ..samplers import PSGLD, SGHMC, SGLD, Sampler, groups
 from ..samples import Samples
@@ -58,23 +61,54 @@ def read_draws(
 ) -> tuple[dict[int, Reader], Snapshot]:
     """Each chain's reader, and the last draw."""
     readers, draw, first, weights = {}, Snapshot(), 0, samples.weights.tolist()
+    prior, steps = evaluator.prior, samples.steps
+    known = {
+        f"{PRIOR}{group.get('name', f'group {index}')}.precision"
+        for index, group in enumerate(sampler.param_groups)
+        if prior is None or not groups.is_flat(group)
+    }
+    governed = {} if prior is None else _governed_by_precisions(prior)
     for chain, own in itertools.groupby(samples.chains):
         check_enough(count := len(list(own)), "draws")
         readers[chain] = reader = Reader(evaluator, sampler)
-        known, steps = {f"{PRIOR}{label}.precision" for label in reader.members()}, samples.steps
         for index in range(first, first + count, math.ceil(count / _MOST_DRAWS)):
             draw = samples.snapshot(index)
-            if unknown := sorted({name for name in draw if name.startswith(PRIOR)} - known):
+            others = {n: t for n, t in draw.items() if n.startswith(PRIOR) and n not in known}
+            if unknown := sorted(others.keys() - governed.keys()):
                 raise ValueError(
                     f"The draws have a sampled {unknown[0].removeprefix(PRIOR)!r}, but the sampler "
-                    "has no such group. Build it on prior.param_groups(), and leave out prior=."
+                    "has no such group, nor a prior such a pattern. Pass the sampler= and prior= "
+                    "of the run."
                 )
+            if prior is not None and others:  # Each draw is judged under its own precisions.
+                evaluator.prior = _with_precisions(prior, others, governed)
+                draw = {name: tensor for name, tensor in draw.items() if name not in others}
             with seeded("diagnose", index, device=evaluator.device):
                 weight = weights[index] if steps[index] else None
                 reader.read(steps[index] or index - first, evaluator.everything(), draw, weight)
         first += count
     check_enough(len(samples), "draws")
     return readers, draw
+
+
+def _governed_by_precisions(prior: Prior) -> dict[str, list[str]]:
+    """The parameters under each precision that Gibbs steps can draw, by its name in a draw."""
+    gaussians, pairs = copy.copy(prior), prior.distributions.items()
+    gaussians.distributions = {n: d for n, d in pairs if isinstance(d, Normal) and not d.loc.any()}
+    names = {prior.model.get_parameter(name): name for name in gaussians.distributions}
+    return {
+        f"{PRIOR}{part['name']}.precision": [names[param] for param in part["params"]]
+        for part in gaussians.param_groups()
+    }
+
+
+def _with_precisions(prior: Prior, drawn: Snapshot, governed: Mapping[str, list[str]]) -> Prior:
+    own = copy.copy(prior)
+    own.distributions = dict(prior.distributions)
+    for label, precision in drawn.items():
+        gaussian = Normal(0 * precision, precision.rsqrt())
+        own.distributions |= dict.fromkeys(governed[label], gaussian)
+    return own
 
 
 def measured(readers: Mapping[int, Reader], last: Snapshot, batch_size: int | None) -> Figures:
@@ -127,10 +161,13 @@ def _threshold(reader: Reader, last: Snapshot, batch_size: int) -> float | None:
         lr = sum(rate**2 for rate in rates) / (sum(rates) or 1)  # Longer steps weigh more.
         damping = (1 - group.get("momentum", 0.0)) * groups.temperature(group)
         scale = math.sqrt(lr * count / (2 * batch_size * damping))
-        for name, param in own.items():
+        # The noise is estimated through the outputs, so not for a likelihood's parameters.
+        for name, param in (pair for pair in own.items() if pair[0].startswith("model.")):
             weights[name], scales[name] = last.get(name, param).detach().to(param), scale
             if isinstance(sampler, PSGLD):
                 if param not in sampler.state:
                     return None
                 scales[name] = scale * sampler.preconditioner(param).sqrt().to(param)
+    if not weights:
+        return None
     return reader.evaluator.run(last, lambda: Spectra(reader.evaluator, weights, scales).noise())

@@ -75,7 +75,7 @@ def diagnose(
         data: For draws: all the training data.
         sampler: For draws: the sampler, or the function that ``tb.sample`` built it with.
         batch_size: The run's. A minibatch sampler needs it, for the heat of its worst direction.
-        prior: For draws: the ``tb.Prior`` that the loss held, if there was one.
+        prior: For draws: the ``tb.Prior`` that the loss held or ``tb.sample`` took, if any.
 
     Example:
         >>> model, data = nn.Linear(2, 1), (torch.randn(1000, 2), torch.randn(1000))
@@ -120,7 +120,8 @@ def _read(
     if callable(sampler):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
-            sampler = sampler(list(samples.model.parameters()))
+            learnt = (param for param in samples.likelihood.parameters() if param.requires_grad)
+            sampler = sampler(list(dict.fromkeys([*samples.model.parameters(), *learnt])))
     _check_samples(sampler)
     evaluator = Evaluator(samples.model, samples.likelihood, data, prior, samples.forward)
     return read_draws(samples, evaluator, sampler)
