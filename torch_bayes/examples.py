@@ -27,13 +27,13 @@ def targets_of(batch: Batch) -> Tensor:
     return batch.targets
 
 
-def checked_targets(batch: Batch, where: str = " of a batch") -> Tensor:
-    """``where`` follows the row's number in an error."""
+def checked_targets(batch: Batch, where: str = " of a batch", *, masks: bool = True) -> Tensor:
+    """``where`` follows the row's number in an error. ``masks`` lets infinite inputs pass."""
     targets = targets_of(batch)
     # Attention masks hold infinities on purpose. Elsewhere they show in the outputs.
     for tensor in tensors_in(batch):
         if not all_finite([tensor]):
-            wrong = ~tensor.isfinite() if tensor is targets else tensor.isnan()
+            wrong = tensor.isnan() if masks and tensor is not targets else ~tensor.isfinite()
             if rows := _any_by_row(wrong).nonzero()[:1].tolist():
                 raise _refusal(batch, (tensor, rows[0][0]), rows[0][0], where)
     return targets
@@ -43,6 +43,16 @@ def placed_batches(data: Any) -> Iterator[tuple[Batch, str]]:
     """Each batch as it is given, with the words that say which it is."""
     for index, batch in enumerate(batches(data)):
         yield batch, "" if is_one_batch(data) else f" of batch {index}"
+
+
+def checked_batches(
+    data: Any, batch_size: int | None = None, *, masks: bool = True
+) -> Iterator[Batch]:
+    """Each is checked before it is cut, so that an error has the user's own row number."""
+    for batch, where in placed_batches(data):
+        if batch.size():
+            checked_targets(batch, where, masks=masks)
+        yield from batches(batch, batch_size)
 
 
 def refuse_harmful_rows(
