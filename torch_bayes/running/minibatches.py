@@ -13,6 +13,7 @@ from ..feed import Feed
 
 _MOST_STEPS = 25  # In a block. More would lengthen capturing, and save nothing that shows.
 _MOST_BYTES = 1 << 26  # Of a block's minibatches.
+_CHEAP_TO_KEEP = 1 << 14  # Bytes a step, below which keeping costs less than looking.
 _SHARE_FOR_DATA = 0.25  # Of a GPU's memory.
 
 
@@ -95,14 +96,16 @@ class Streamed:
         self._kept, self._bytes_kept = [], 0
 
     def _keep(self, taken: int, block: Block) -> None:
-        tensors = [tensor for tensor in tensors_in(block) if tensor.is_floating_point()]
+        tensors = list(tensors_in(block))
+        size = sum(tensor.nbytes for tensor in tensors)
         # Off the CPU a look would stall the device.
-        if all(tensor.is_cpu for tensor in tensors) and all_finite(tensors):
+        is_worth_a_look = size > block.steps * _CHEAP_TO_KEEP and all(t.is_cpu for t in tensors)
+        if is_worth_a_look and all_finite(tensors):
             return
         if block.unusual:  # Copies, as each tensor from a loader's worker holds a file open.
             block = block._replace(unusual=[batch.mapped(Tensor.clone) for batch in block.unusual])
         self._kept.append((taken, block))
-        self._bytes_kept += sum(tensor.nbytes for tensor in tensors_in(block))
+        self._bytes_kept += size
 
     def _blocks(self, count: int) -> Iterator[Block]:
         def is_usual(step: list[Batch]) -> bool:
