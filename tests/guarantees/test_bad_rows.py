@@ -114,3 +114,27 @@ def test_the_check_for_other_loops_names_the_row():
     with pytest.raises(ValueError, match=r"NaN in row 37\."):
         check_data(sgld(model.parameters()), model, tb.Gaussian(1.0), BAD, 10, None)
     assert all(param.grad is None for param in model.parameters())
+
+
+def diagnose(data):
+    samples = tb.Prior.width_scaled(network()).sample(20, tb.Gaussian(1.0))
+    return tb.diagnose(samples, data, sampler=sgld)
+
+
+def infinite(data):
+    return tb.InfiniteNetwork(tb.Prior.width_scaled(network())).fit(data, tb.Gaussian(1.0))
+
+
+FITS = {
+    "laplace": lambda data: tb.Laplace(network(), tb.Gaussian(1.0)).fit(data, batch_size=8),
+    "infinite": infinite,
+    "diagnose": diagnose,
+}
+
+
+@pytest.mark.parametrize("method", FITS)
+def test_other_methods_name_the_row(method):
+    with pytest.raises(ValueError, match=r"inputs hold NaN in row 37\."):
+        FITS[method](BAD)
+    with pytest.raises(ValueError, match="targets hold infinity in row 7 of batch 3"):
+        FITS[method](cut(X, spoilt(Y, math.inf)))

@@ -132,5 +132,6 @@ def test_diagnose_takes_the_same_sampler():
     samples = run(hmc, likelihood, steps=100)
     verdict = tb.diagnose(samples, (X, Y), sampler=hmc)
     assert verdict.status != "bad"
-    for temperature in verdict.figures.temperatures["configurational"].values():
+    slope, noise = verdict.figures.temperatures["configurational"].values()
+    for temperature in (slope, noise):
         assert abs(temperature.estimate - 1) < 4.5 * temperature.error < 0.9

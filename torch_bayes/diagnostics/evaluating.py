@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from .. import shards
 from ..batches import Batch, Forward, batches, call_model, device_of, is_one_batch
-from ..examples import checked_targets
+from ..checks import all_finite
+from ..examples import checked_targets, placed_batches, refuse_harmful_rows, targets_of
 from ..likelihoods import Likelihood, checked_likelihood, terms_by_row
 from ..priors import Prior
 from ..randomness import seeded
@@ -51,12 +52,25 @@ class Evaluator:
             data = copy.deepcopy(data, {id(own): own for own in (data.dataset, data.collate_fn)})
         self.likelihood, self.data, self.prior, self.forward = likelihood, data, prior, forward
         self.device, self._run = device_of(model), self.subject.runner()
+        if is_one_batch(data):
+            self.check_rows(most_trials=1)
 
     def trainable(self) -> Snapshot:
         params = self.subject.model.named_parameters(prefix="model")
         if not (found := {name: param for name, param in params if param.requires_grad}):
             raise ValueError("No parameter has requires_grad=True.")
         return dict(found)
+
+    def check_rows(self, most_trials: int | None = None) -> None:
+        """Name a row whose NaN or infinity spoils the gradient."""
+
+        def is_finite(batch: Batch) -> bool:
+            weights = self.trainable()
+            return all_finite(self.gradient(weights, list(weights), [batch], 1).values())
+
+        with seeded("rows", device=self.device):
+            for batch, where in placed_batches(self.data):
+                refuse_harmful_rows(batch, is_finite, where, _IN_A_SAMPLE, most_trials)
 
     def everything(self) -> Iterator[Batch]:
         if not is_one_batch(self.data):
@@ -81,7 +95,7 @@ class Evaluator:
         with seeded("some batches"):
             if is_one_batch(self.data):
                 [whole] = batches(self.data)
-                checked_targets(whole)
+                targets_of(whole)
                 return list(
                     map(whole.rows, torch.randperm(whole.size())[:rows].split(_IN_A_SAMPLE))
                 )
@@ -133,5 +147,5 @@ class Evaluator:
         return self.run({}, lambda: self.output(few)).ndim
 
     def _count(self, batch: Batch, output_axes: int) -> int:
-        targets = checked_targets(batch) if batch.targets is None else batch.targets
+        targets = targets_of(batch)
         return int(terms_by_row(self.likelihood, targets, output_axes).sum()) if len(targets) else 0

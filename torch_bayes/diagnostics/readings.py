@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..batches import Batch, evaluating
-from ..examples import checked_targets
+from ..examples import targets_of
 from ..feed import Feed
 from ..samplers import SGHMC, SGNHT, Sampler, groups
 from ..samplers.stochastic_gradient import StochasticGradientSampler
@@ -40,13 +40,14 @@ class Reader:
     def __init__(self, evaluator: Evaluator, sampler: Sampler) -> None:
         self.evaluator, self.sampler = evaluator, sampler
         self.readings: list[Reading] = []
-        checked_targets(probe := next(Feed(0).stream(evaluator.data, _PROBE_ROWS)))
+        targets_of(probe := next(Feed(0).stream(evaluator.data, _PROBE_ROWS)))
         self._probe = probe.to(evaluator.device)
         self._centre: Snapshot = {}
 
     def members(self) -> dict[str, tuple[groups.Group, Snapshot]]:
         """Each group, with its live parameters by name."""
-        names = {param: name for name, param in self.evaluator.trainable().items()}
+        params = self.evaluator.subject.named_parameters()
+        names = {param: name for name, param in params if param.requires_grad}
         found = {}
         for index, group in enumerate(self.sampler.param_groups):
             own = {names[param]: param for param in group["params"] if param in names}

@@ -95,6 +95,7 @@ def diagnose(
     if isinstance(run, Monitor):
         if not (data is None and sampler is None and prior is None):
             raise TypeError("A Monitor already has the data, the sampler and the prior.")
+        run.evaluator.check_rows()
         readers, last = run.readers, Snapshot()
     elif isinstance(run, Samples):
         readers, last = _read(run, data, sampler, prior)
@@ -124,6 +125,7 @@ def _read(
             sampler = sampler(list(dict.fromkeys([*samples.model.parameters(), *learnt])))
     _check_samples(sampler)
     evaluator = Evaluator(samples.model, samples.likelihood, data, prior, samples.forward)
+    evaluator.check_rows()
     return read_draws(samples, evaluator, sampler)
 
 

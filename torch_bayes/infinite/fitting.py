@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..batches import Batch, batches
 from ..checks import check_fits
-from ..examples import checked_targets
+from ..examples import checked_batches, checked_targets
 from ..fingerprint import Fingerprint
 from ..likelihoods import Categorical, Gaussian, Likelihood
 from ..targets import IGNORED, class_labels, matched
@@ -35,7 +35,7 @@ class Problem:
 
     @classmethod
     def of(cls, kernel: Kernel, likelihood: Likelihood, data: Any) -> Self:
-        given, fingerprint = list(batches(data)), Fingerprint()
+        given, fingerprint = list(checked_batches(data, masks=False)), Fingerprint()
         if not given:
             raise ValueError("There are no data: they are empty, or an iterator that is used up.")
         for batch in given:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..batches import Batch, batches, is_one_batch
-from ..examples import checked_targets
+from ..examples import checked_batches, checked_targets
 from ..fingerprint import Fingerprint
 from ..likelihoods import Gaussian, Likelihood
 from .blocks import Jacobian
@@ -77,13 +77,12 @@ def noise_of(likelihood: Likelihood) -> Tensor | None:
 
 def peek(data: Any, batch_size: int | None) -> tuple[Batch, Iterator[Batch]]:
     """The first batch with any examples, and all the batches, from one reading of ``data``."""
-    stream = (batch for batch in batches(data, batch_size) if batch.size())
+    stream = (batch for batch in checked_batches(data, batch_size) if batch.size())
     if (first := next(stream, None)) is None:
         raise ValueError(
             "There are no data: they are empty, or an iterator that has been used up. Pass "
             "tensors, a list or a DataLoader, which can be read again."
         )
-    checked_targets(first)
     return first, itertools.chain([first], stream)
 
 
