@@ -75,7 +75,7 @@ def diagnose(
         data: For draws: all the training data.
         sampler: For draws: the sampler, or the function that ``tb.sample`` built it with.
         batch_size: The run's. A minibatch sampler needs it, for the heat of its worst direction.
-        prior: For draws: the ``tb.Prior`` that the loss held, if there was one.
+        prior: For draws: the ``tb.Prior`` that the loss held or ``tb.sample`` took, if any.
 
     Example:
         >>> model, data = nn.Linear(2, 1), (torch.randn(1000, 2), torch.randn(1000))
@@ -95,6 +95,7 @@ def diagnose(
     if isinstance(run, Monitor):
         if not (data is None and sampler is None and prior is None):
             raise TypeError("A Monitor already has the data, the sampler and the prior.")
+        run.evaluator.check_rows()
         readers, last = run.readers, Snapshot()
     elif isinstance(run, Samples):
         readers, last = _read(run, data, sampler, prior)
@@ -120,9 +121,11 @@ def _read(
     if callable(sampler):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
-            sampler = sampler(list(samples.model.parameters()))
+            learnt = (param for param in samples.likelihood.parameters() if param.requires_grad)
+            sampler = sampler(list(dict.fromkeys([*samples.model.parameters(), *learnt])))
     _check_samples(sampler)
     evaluator = Evaluator(samples.model, samples.likelihood, data, prior, samples.forward)
+    evaluator.check_rows()
     return read_draws(samples, evaluator, sampler)
 
 

@@ -1,28 +1,32 @@
 """Puts the chains together: their data, their room in memory, and their starts."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, as_batch, is_one_batch
+from ..batches import Batch, is_one_batch
 from ..feed import Feed
+from ..names import layer_of
 from ..randomness import keyed_seed, seeded
-from ..samplers import Sampler
+from ..samplers import Sampler, groups
 from ..samples.collecting import refuse_running_statistics
-from ..samples.snapshots import Subject
+from ..samples.snapshots import Snapshot, Subject
 from . import memory
 from .chains import Chains
-from .compiling import Level
+from .compiling import Level, fall_back
+from .counting import check_num_data
 from .exact_chains import ExactChains
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE, outputs_on
-from .minibatches import Minibatches, Resident, Streamed, on_device, peek, tensors_of
+from .minibatches import Minibatches, Resident, Streamed, is_stored, on_device, peek, tensors_of
 from .objective import Loss, Objective
+from .plan import why_step_matters
+from .screening import Inquest, Screen
 from .shuffling import Shuffle
 from .starts import Init, starts
+from .stepped_chains import SteppedChains
 from .template import Template, sampled
 
 
@@ -43,18 +47,14 @@ def assembled(
     buffers = dict(subject.model.named_buffers(prefix="model"))
     if template.is_exact:
         _check_exact(template, subject.model, data, batch_size)
+    if (obstacle := why_step_matters(template.sampler)) is not None and required:
+        fall_back("The step cannot be compiled", obstacle, "", required=True)
     first, data = peek(data, batch_size)
-    if (
-        batch_size == template.num_data
-        and is_one_batch(data)
-        and as_batch(data).size() > batch_size
-    ):
-        warnings.warn(
-            f"num_data={batch_size} is the size of a minibatch, so the draws will be far too wide. "
-            f"It counts all the examples: pass num_data={as_batch(data).size()}.",
-            stacklevel=4,
-        )
     objective = Objective(subject, loss, device)
+    screen = Screen(objective, loss, template.sampler, device)
+    screen.check_stored(data, batch_size, thoroughly=False)
+    if not is_stored(data):
+        screen.check(first, " of the first batch")
     with seeded(seed, "trial", device=device):
         each = memory.bytes_a_chain(objective, weights, buffers, first.to(device), template.sampler)
     minibatches, feeds, extra = _minibatches(
@@ -62,7 +62,7 @@ def assembled(
     )
     memory.check_chains_fit(count, each + extra, device)
     memory.warm_allocator()
-    stacks = starts(subject, template, [*weights, *buffers], init, count, seed)
+    stacks = _starts(objective, template, [*weights, *buffers], init, count, seed)
 
     if isinstance(minibatches, Resident):
         data = minibatches.whole
@@ -75,13 +75,37 @@ def assembled(
     chains: Chains
     shared = objective, template, stacks, device
     with seeded(seed, "trial", device=device):
-        if template.is_exact:
+        if obstacle is not None:
+            chains = SteppedChains(*shared, minibatches, outputs, seed)
+        elif template.is_exact:
             chains = ExactChains(*shared, data, outputs, level, required)
         else:
             chains = GradientChains(*shared, minibatches, outputs, level, required)
-    if is_one_batch(data) or isinstance(data, list):
+    if is_stored(data):
         chains.example = first.to(device)
+    stream = minibatches if isinstance(minibatches, Streamed) else None
+    chains.inquest = Inquest(screen, data, batch_size, stream)
+    check_num_data(template.sampler, loss.likelihood, data, first, screen.output)
     return chains, feeds
+
+
+def _starts(
+    objective: Objective, template: Template, names: list[str], init: Init, count: int, seed: int
+) -> Snapshot:
+    """A likelihood's parameter that ``init`` has no way to draw starts where it is."""
+    subject, own = objective.subject, objective.constants
+    group_of = {p: group for group in template.sampler.param_groups for p in group["params"]}
+
+    def can_draw(name: str) -> bool:
+        if name.startswith("model.") or not isinstance(init, str):
+            return True
+        if init == "reset":
+            return hasattr(subject.get_submodule(layer_of(name)), "reset_parameters")
+        return bool(torch.as_tensor(groups.precision(group_of[subject.get_parameter(name)])).all())
+
+    drawn = starts(subject, template, list(filter(can_draw, names)), init, count, seed)
+    kept = {name: torch.stack(count * [own[name]]) for name in names if name not in drawn}
+    return {name: (drawn if name in drawn else kept)[name].to(own[name].device) for name in names}
 
 
 def _check_exact(template: Template, model: nn.Module, data: Any, batch_size: int | None) -> None:
@@ -120,5 +144,6 @@ def _minibatches(
             "persistent_workers does not allow. Pass tensors, a list or another DataLoader."
         )
     feeds = [Feed(keyed_seed(seed, "feed", chain)) for chain in range(chains)]
-    streamed = Streamed([feed.stream(data, batch_size) for feed in feeds], first, check)
+    streams = [feed.stream(data, batch_size) for feed in feeds]
+    streamed = Streamed(streams, first, check, keeping=not is_stored(data))
     return streamed, feeds, 2 * sum(tensor.nbytes for tensor in tensors_of(first))
