@@ -148,7 +148,8 @@ CASES = {
     "raw parameter": Case(
         lambda: Net(
             lambda m, x: m.scale * m.a(x), a=nn.Linear(3, 4), scale=nn.Parameter(torch.tensor(1.5))
-        )
+        ),
+        warns=True,
     ),
     "weight norm": Case(
         mlp(nn.Tanh, lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 5))),

@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 
@@ -26,3 +28,14 @@ def seeded(*key: int | str, device: torch.device | None = None) -> Iterator[None
             restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
+
+
+@contextlib.contextmanager
+def keeping_other_generators() -> Iterator[None]:
+    """Puts back Python's and NumPy's, which augmentations draw from."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -116,11 +116,11 @@ def _wrappers_around(params: set[Tensor]) -> list[Any]:
     kinds: tuple[type[nn.Module], ...] = (DistributedDataParallel,)
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
         kinds += (fsdp.FullyShardedDataParallel,)
-    found = (each for each in _objects_newer_than(params) if issubclass(type(each), kinds))
+    found = (each for each in objects_newer_than(params) if issubclass(type(each), kinds))
     return [wrapper for wrapper in found if not params.isdisjoint(wrapper.parameters())]
 
 
-def _objects_newer_than(params: set[Tensor]) -> list[Any]:
+def objects_newer_than(params: set[Tensor]) -> list[Any]:
     """At least those. Training scripts call ``gc.freeze``, which hides all that exist by then."""
     if not gc.get_freeze_count() or not set(map(id, params)).difference(map(id, gc.get_objects())):
         return gc.get_objects()

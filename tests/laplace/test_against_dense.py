@@ -32,7 +32,11 @@ def check(case, likelihood, structures=STRUCTURES, dtype=torch.float64, device="
             model.to(device), likelihood, structure=structure, prior_precision=prior, **options
         )
         warns = case.warns and structure == "kron"
-        with pytest.warns(match="exact diagonal") if warns else contextlib.nullcontext():
+        with (
+            pytest.warns(match="exact diagonal|beside the layers")
+            if warns
+            else contextlib.nullcontext()
+        ):
             laplace.fit((x, y))
         assert_matches_dense(laplace, dense, new, case.factored, tolerance)
 

@@ -270,6 +270,7 @@ def test_the_last_layer_is_the_last_to_run():
         (torch.randn(3, 3), torch.ones(3, 4))
     )
     assert laplace.parameter_names == ["head.weight", "head.bias"]
+    model.scale.requires_grad_(False)
     whole = tb.Laplace(model, GAUSSIAN).fit(data := (torch.randn(9, 3), torch.ones(9, 4)))
     assert "body.weight[0]" in whole.optimize_hyperparameters(relevance=True).prior_precision
     assert whole.fit(data).tuning is None

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from ..priors import Prior
+from ..priors.prior import is_centred_gaussian
 from ..randomness import seeded
 from ..samplers import PSGLD, SGHMC, SGLD, Sampler, groups
 from ..samples import Samples
@@ -94,7 +95,7 @@ def read_draws(
 def _governed_by_precisions(prior: Prior) -> dict[str, list[str]]:
     """The parameters under each precision that Gibbs steps can draw, by its name in a draw."""
     gaussians, pairs = copy.copy(prior), prior.distributions.items()
-    gaussians.distributions = {n: d for n, d in pairs if isinstance(d, Normal) and not d.loc.any()}
+    gaussians.distributions = {n: d for n, d in pairs if is_centred_gaussian(d)}
     names = {prior.model.get_parameter(name): name for name in gaussians.distributions}
     return {
         f"{PRIOR}{part['name']}.precision": [names[param] for param in part["params"]]

@@ -10,7 +10,9 @@ from torch import Tensor
 from ..batches import Batch
 from ..examples import targets_of
 from ..feed import Feed
+from ..priors.padding import padding_rows
 from ..samplers import SGHMC, SGNHT, Sampler, groups
+from ..samplers.padding import has_gradient
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.snapshots import Snapshot
 from .convergence import identified, spread
@@ -43,6 +45,7 @@ class Reader:
         targets_of(probe := next(Feed(0).stream(evaluator.data, _PROBE_ROWS)))
         self._probe = probe.to(evaluator.device)
         self._centre: Snapshot = {}
+        self._padding = padding_rows(evaluator.subject.modules())
 
     def members(self) -> dict[str, tuple[groups.Group, Snapshot]]:
         """Each group, with its live parameters by name."""
@@ -71,6 +74,7 @@ class Reader:
         snapshot, count = dict(draw or {}) | weights, groups.num_data(self.sampler.param_groups[0])
         grads = evaluator.gradient(snapshot, list(live), parts, count)
         configurational, kinetic, rates, some = {}, {}, {}, {}
+        padding = self._padding
         for label, (group, own) in members.items():
             # A weight without a gradient is not sampled.
             if not (moving := [name for name in own if name in grads and own[name].numel()]):
@@ -79,7 +83,9 @@ class Reader:
             if self._centre and group.get("bounds") is None:
                 alpha = (draw or {}).get(f"prior.{label}.precision", groups.precision(group))
                 virial = sum(self._virial(n, weights[n], count * grads[n], alpha) for n in moving)
-                configurational[label] = virial / _size(own[name] for name in moving)
+                tables = ((grads[n], padding[own[n]]) for n in moving if own[n] in padding)
+                held = _size(grad[row] for grad, row in tables if not has_gradient(grad, row))
+                configurational[label] = virial / (_size(own[name] for name in moving) - held)
             if draw is None and (momenta := self._momenta(own.values())):
                 kinetic[label] = _norm(momenta) ** 2 / _size(momenta)
             rates[label] = self._lr(group, draw is not None, draw_weight)

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..batches import Batch, device_of
 from ..running.compiling import Function, Level, accelerated, restoring
 from ..running.minibatches import Block, Streamed
-from ..running.objective import Loss, Objective, keeping_attributes
+from ..running.objective import Loss, Objective
 from ..running.plan import has_step_hooks, plan, rules_at, why_not_plannable
 from ..running.replay import Replay
 from ..samplers.stochastic_gradient import StochasticGradientSampler
@@ -98,7 +98,7 @@ class Blocks:
             params = {n: p for n, p in subject.named_parameters() if p in held and p.requires_grad}
             weights = {name: objective.constants[name] for name in params}
             function = functools.partial(_gradients, objective, weights, buffers, minibatches.batch)
-            with restoring(buffers.values()), keeping_attributes(networks):
+            with restoring(buffers.values()):
                 fast = accelerated(function, example, level, required=self.required)
             if fast is None:
                 return False

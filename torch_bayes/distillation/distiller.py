@@ -25,6 +25,7 @@ from ..randomness import seeded
 from ..running.assembly import check_whole_data
 from ..running.compiling import Level, fall_back, level_for
 from ..running.minibatches import on_device, peek
+from ..running.screening import check_data
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.collecting import Thinning
@@ -111,7 +112,7 @@ class Distiller:
         seed: int | None = None,
         forward: Forward | None = None,
     ) -> None:
-        thinning = Thinning(sampler, teacher, burn_in, every)
+        thinning = Thinning(sampler, teacher, burn_in, every, likelihood)
         if not trained_by(student_optimizer).isdisjoint(teacher.parameters()):
             raise ValueError(
                 "student_optimizer holds parameters of the teacher, and would bend its chain. Give "
@@ -219,6 +220,8 @@ class Distiller:
         steps, hidden = as_count("steps", steps), None if progress is None else not progress
         if isinstance(sampler := self._teacher.parts.get("sampler"), MetropolisSampler):
             check_whole_data(sampler, data, batch_size)
+        if isinstance(own := self._teacher, ChainTeacher) and not self.steps_taken:
+            check_data(own.sampler, own.model, own.likelihood, data, batch_size, self._forward)
         student = Student(
             self.student, self.student_optimizer, self.student_scheduler, self._lesson
         )
@@ -270,8 +273,7 @@ class Distiller:
                 "The student has not taken a step yet: fit for more than burn_in steps.",
                 stacklevel=2,
             )
-        own = self._forward, batch_size, differentiable, self.student_likelihood
-        output = concatenate(list(outputs_of(self.student, x, *own)), 0)
+        output = self._student_outputs(x, batch_size, differentiable)
         with torch.set_grad_enabled(differentiable):
             prediction = self.student_likelihood.predictive(output)
         # Joining refuses joint classes, but would merge the two parts of a regression's variance.
@@ -355,8 +357,13 @@ class Distiller:
         """Raise any mismatch of shapes now, and not after the burn-in."""
         if isinstance(self.student_inputs, STATELESS):
             inputs = self.student_inputs(self._on_device(inputs))
-        [output] = outputs_of(self.student, (inputs, None), self._forward, None, False, False)
+        output = self._student_outputs((inputs, None), None, differentiable=False)
         student_loss(self._teacher.predict(inputs), output, self.student_likelihood)
+
+    def _student_outputs(self, x: Any, batch_size: int | None, differentiable: bool) -> Tensor:
+        plain = student_likelihood(self._teacher.likelihood, epistemic=False)
+        parts = outputs_of(self.student, x, self._forward, batch_size, differentiable, plain)
+        return concatenate(list(parts), 0)
 
     def _student_loss(self, inputs: Any, target: Prediction) -> Tensor:
         output = call_model(self.student, self._on_device(inputs), self._forward)

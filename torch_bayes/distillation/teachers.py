@@ -1,17 +1,21 @@
 """The two kinds of teacher: a chain that is still running, and a posterior that is finished."""
 
+import math
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from ..batches import Batch, Forward, call_model, device_of
+from ..examples import checked_targets
 from ..infinite import InfiniteNetwork
 from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import predict
+from ..predicting import predictions_of
 from ..prediction import GaussianMixture, Prediction
 from ..samplers import SGFS, Sampler, SubsampledMetropolis
 from ..samples import Samples
 from ..samples.collecting import Thinning
+from ..slips import check_batch
+from ..stage import Stage
 
 
 class Posterior(Protocol):
@@ -66,6 +70,9 @@ class ChainTeacher:
                 "list [x, y] counts as two batches."
             )
 
+        if not self.sampler.steps_taken:
+            self._check(Batch(inputs, targets).mapped(Tensor.detach))
+
         def closure() -> Tensor:
             self.sampler.zero_grad()
             loss = self.likelihood.loss(call_model(self.model, inputs, self.forward), targets)
@@ -73,13 +80,23 @@ class ChainTeacher:
             return loss
 
         loss = self.sampler.step(closure)
+        if not math.isfinite(value := loss.item()):
+            checked_targets(batch)  # A bad row is no fault of lr.
         is_draw = self.thinning.is_draw()
         if self.scheduler is not None:
             self.scheduler.step()
-        return loss.item(), is_draw
+        return value, is_draw
 
     def predict(self, inputs: Any) -> Prediction:
-        return predict(self.model, (inputs, None), self.likelihood, forward=self.forward)
+        return predictions_of(self.model, (inputs, None), self.likelihood, self.forward)[0]
+
+    def _check(self, batch: Batch) -> None:
+        stage = Stage(self.model)
+
+        def run(inputs: Any) -> Tensor:
+            return stage.run(lambda own: call_model(own, inputs, self.forward))
+
+        check_batch(self.likelihood, batch, self.model, run)
 
 
 class PosteriorTeacher:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal
 
 from ..priors import Prior
+from ..priors.scaling import has_density_of
 
 Variances = dict[str, Tensor]
 """By parameter, in float64: one number, or for a first layer's weights one for each input."""
@@ -56,7 +57,7 @@ def _checked_std(name: str, distribution: Distribution, role: Role) -> Tensor:
             f"{subject} has a non-zero mean, so the Gaussian-process limit does not apply: the "
             "units' contributions add up, and do not average out. Centre it on zero."
         )
-    if role is not Role.LATER and not isinstance(distribution, Normal):
+    if role is not Role.LATER and not has_density_of(Normal, distribution):
         raise ValueError(
             f"{subject} is not Gaussian. That has the same limit only for weights on hidden units, "
             f"of which a unit sums many, and not for {role.value}. Give {name} a Normal; in "

@@ -58,7 +58,8 @@ class Collector:
             for draw, snapshot in zip(state["draws"], state["snapshots"], strict=True)
             if (draw["chain"] in others) == (state is now)
         ]
-        if others and saved["draws"] and saved["description"] != now["description"]:
+        is_same = now["description"] | saved["description"] == now["description"]
+        if others and saved["draws"] and not is_same:
             raise ValueError(
                 "The checkpoint's draws are of another model, or other fixed weights, than the "
                 "chains that these Samples hold. Give this run Samples of its own."

@@ -24,6 +24,7 @@ from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
 from ..logits import average_over_logits
 from ..predicting import concatenate, join
 from ..prediction import ClassPrediction, Prediction, lacks
+from ..priors.padding import restore_padding
 from ..samples import Samples
 from ..samples.averaging import Average
 from ..slips import check_outputs
@@ -67,8 +68,14 @@ class Predictor:
         directory: PathLike | None,
     ) -> Samples:
         mean = self.network.parameters
-        draws = ({name: mean[name] + each[name] for name in each} for each in self.draws(seed))
-        return samples_on_a_copy(model, likelihood, draws, n, directory, self.network.forward)
+
+        def draws() -> Iterator[dict[str, Tensor]]:
+            for deviations in self.draws(seed):
+                draw = {name: mean[name] + deviation for name, deviation in deviations.items()}
+                restore_padding(model, draw)
+                yield draw
+
+        return samples_on_a_copy(model, likelihood, draws(), n, directory, self.network.forward)
 
     def draws(self, seed: int) -> Iterator[dict[str, Tensor]]:
         """Endless deviations of the weights from their mean."""

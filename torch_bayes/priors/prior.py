@@ -65,7 +65,7 @@ class Prior:
                 )
             matched = names.matching(pattern, self._known, "The prior")
             names.refuse_shadowed(pattern, matched, self._patterns)
-            self._patterns = dict.fromkeys(matched, pattern) | self._patterns
+            self._patterns |= {name: pattern for name in matched if name not in self._patterns}
         if missing := [name for name in self._known.values() if name not in self._patterns]:
             raise ValueError(
                 f'No pattern covers {missing[0]}. Add one, or end with "*" for the rest.'

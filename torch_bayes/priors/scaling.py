@@ -75,7 +75,7 @@ def _by_name(
         matched = names.matching(pattern, known, argument)
         if chosen.keys() >= set(matched) and pattern != "*":
             raise ValueError(f"In {argument} the first match wins: put {pattern!r} earlier.")
-        chosen = dict.fromkeys(matched, setting) | chosen
+        chosen |= {name: setting for name in matched if name not in chosen}
     return dict.fromkeys(known.values(), default) | chosen
 
 

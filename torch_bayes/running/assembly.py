@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, is_one_batch
+from ..batches import Batch, Forward, is_one_batch
 from ..feed import Feed
 from ..names import layer_of
 from ..randomness import keyed_seed, seeded
@@ -21,7 +21,7 @@ from .exact_chains import ExactChains
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE, outputs_on
 from .minibatches import Minibatches, Resident, Streamed, is_stored, on_device, peek, tensors_of
-from .objective import Loss, Objective
+from .objective import Objective, on_a_replica
 from .plan import why_step_matters
 from .screening import Inquest, Screen
 from .shuffling import Shuffle
@@ -33,7 +33,7 @@ from .template import Template, sampled
 def assembled(
     subject: Subject,
     template: Template,
-    loss: Loss,
+    forward: Forward | None,
     data: Any,
     batch_size: int | None,
     count: int,
@@ -50,7 +50,8 @@ def assembled(
     if (obstacle := why_step_matters(template.sampler)) is not None and required:
         fall_back("The step cannot be compiled", obstacle, "", required=True)
     first, data = peek(data, batch_size)
-    objective = Objective(subject, loss, device)
+    prior = template.penalty, template.num_data
+    objective, loss = on_a_replica(subject, forward, first, device, *prior)
     screen = Screen(objective, loss, template.sampler, device)
     screen.check_stored(data, batch_size, thoroughly=False)
     if not is_stored(data):

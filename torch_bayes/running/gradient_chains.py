@@ -109,13 +109,14 @@ class GradientChains(Chains):
 
     def _follow_hierarchy(self) -> None:
         """A group has one weight decay, so each chain's own goes into its gradient instead."""
+        stacks = set(self.weights.values())
         for index, group in enumerate(self.sampler.param_groups):
             if not (self._holders and group.get("gibbs")):
                 continue
             group |= {"weight_decay": 0.0, "prior_precision": None}
             each = (groups.weight_decay(holder.param_groups[index]) for holder in self._holders)
             decays = torch.stack([torch.as_tensor(d, dtype=torch.float64).cpu() for d in each])
-            for stack in set(group["params"]) & set(self.weights.values()):
+            for stack in stacks.intersection(group["params"]):
                 shape = (self.count, *[1] * (stack.ndim - decays.ndim), *decays.shape[1:])
                 if stack not in self._decays:
                     wide = torch.promote_types(stack.dtype, torch.float32)

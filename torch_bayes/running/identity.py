@@ -1,12 +1,11 @@
 """What tells one run from another: digests of its settings and data, and its schedule's course."""
 
-import contextlib
 import copy
 import hashlib
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from ..digests import defining_parts, digest
-from ..randomness import seeded
+from ..randomness import keeping_other_generators, seeded
 from .template import Template
 
 _ITEMS_A_BLOCK = 256
@@ -138,21 +137,13 @@ class _Blocks(Dataset[int]):
 
     def __getitem__(self, block: int) -> int:
         rows = range(len(self.dataset))[self.starts[block] :][:_ITEMS_A_BLOCK]
-        with seeded("items", block), _other_generators_seeded(block):
+        with seeded("items", block), keeping_other_generators():
+            random.seed(block)
+            np.random.seed(block)
             try:
                 return digest([digest(self.dataset[row]) for row in rows])
             except (IndexError, KeyError, TypeError):  # Its sampler gives keys of another kind.
                 return len(rows)
-
-
-@contextlib.contextmanager
-def _other_generators_seeded(seed: int) -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed)
-        yield
 
 
 def _outline_in_format_1(data: Any) -> Any:

@@ -1,6 +1,8 @@
 """A module's loss as a function of tensors that stand in for its own, and that loss's gradient."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -8,8 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import Batch, Forward, call_model
-from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..likelihoods import Bernoulli, Categorical, Likelihood, checked_likelihood
+from ..priors import Prior
+from ..randomness import keeping_other_generators, seeded
 from ..samples.snapshots import Snapshot, Subject
+from ..slips import check_batch
+from ..stage import Stage, swapping
 from ..targets import IGNORED
 
 Result = TypeVar("Result")
@@ -58,11 +64,17 @@ class Objective:
         subject: Every module that ``loss`` calls. It is left as it was.
         loss: Runs the subject on a batch.
         device: Where the model is. The likelihood's tensors join it there once, not at each step.
+        is_replica: Whether nobody else can see the subject's modules.
     """
 
     def __init__(
-        self, subject: Subject, loss: Callable[[Any], Tensor], device: torch.device
+        self,
+        subject: Subject,
+        loss: Callable[[Any], Tensor],
+        device: torch.device,
+        is_replica: bool = False,
     ) -> None:
+        self._is_replica = is_replica
         self.subject, self.loss, self.slots = subject, loss, subject.slots()
         self.constants = {name: t.detach().to(device) for name, t in subject.members().items()}
 
@@ -106,7 +118,10 @@ class Objective:
         """The result, and the buffers that the model replaced rather than changed in place."""
         tensors = self.constants | weights | buffers
         placed = {slot: tensors[name] for slot, name in self.slots.items()}
-        result = torch.func.functional_call(self.subject, placed, (function,), tie_weights=False)
+        with contextlib.nullcontext() if self._is_replica else _borrowing(self.subject):
+            result = torch.func.functional_call(
+                self.subject, placed, (function,), tie_weights=False
+            )
         return result, {
             name: placed[slot]
             for slot, name in self.slots.items()
@@ -114,15 +129,40 @@ class Objective:
         }
 
 
+def on_a_replica(
+    subject: Subject,
+    forward: Forward | None,
+    first: Batch,
+    device: torch.device,
+    prior: Prior | None = None,
+    num_data: int = 1,
+) -> tuple[Objective, Loss]:
+    """The subject's loss, after a trial on the ``first`` batch, which names any slip."""
+    stage = Stage(subject, eval_mode=False)
+
+    def run(inputs: Any) -> Tensor:
+        with seeded("trial", device=device), keeping_other_generators():
+            return stage.run(lambda own: call_model(own.model, inputs, forward))
+
+    likelihood = checked_likelihood(subject.likelihood)
+    check_batch(likelihood, first.mapped(Tensor.detach).to(device), subject.model, run)
+    own, penalty = stage.another(), None
+    if (prior := copy.copy(prior)) is not None:
+        prior.model, penalty = own.model, functools.partial(prior.penalty, num_data)
+    loss = Loss(own.model, checked_likelihood(own.likelihood), forward, penalty)
+    return Objective(own, loss, device, is_replica=own is not subject), loss
+
+
 @contextlib.contextmanager
-def keeping_attributes(model: nn.Module) -> Iterator[None]:
+def _borrowing(model: nn.Module) -> Iterator[None]:
     """Puts back the plain tensors that a forward pass sets on modules, as pruning does.
 
     They would be left holding a chain's values, or a wrapper that is dead outside ``vmap``.
     """
     saved = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
-        yield
+        with swapping():
+            yield
     finally:
         for attributes, before in saved:
             for name in [name for name, value in attributes.items() if torch.is_tensor(value)]:

@@ -17,6 +17,8 @@ class Checkpoint:
     def __init__(self, directory: files.PathLike | None, holds_draws: bool) -> None:
         self.path = None if directory is None else Path(directory).absolute() / _NAME
         self.saved = load_checkpoint(self.path) if self.path and self.path.exists() else None
+        #: Release 0.1.0 sampled no parameter of a likelihood, and its runs go on as they began.
+        self.fixed_likelihood = self.saved is not None and self.saved.get("fixed_likelihood", True)
         if self.saved is None and holds_draws:
             raise ValueError(
                 f"{directory} holds draws, but no {_NAME} to resume from. Give an empty "
@@ -40,4 +42,4 @@ class Checkpoint:
 
     def write(self, state: dict[str, Any]) -> None:
         if self.path is not None:
-            save_checkpoint(state, self.path)
+            save_checkpoint(state | {"fixed_likelihood": self.fixed_likelihood}, self.path)

@@ -1,6 +1,5 @@
 """``tb.sample``: checks its arguments, and puts the loop together."""
 
-import functools
 import gc
 from typing import Any
 
@@ -22,7 +21,6 @@ from .assembly import assembled
 from .compiling import level_for
 from .identity import Identity, structure_of
 from .loop import Loop
-from .objective import Loss, keeping_attributes
 from .resuming import Checkpoint
 from .starts import Init
 from .template import MakeGibbs, MakeSampler, MakeScheduler, Template, built
@@ -65,7 +63,8 @@ def sample(
         likelihood: What its outputs mean.
         data: One batch, or an iterable of batches, which each chain reads for itself. The
             Metropolis family needs one batch.
-        sampler: Builds the sampler from the model's parameters. Any that it leaves out stay fixed.
+        sampler: Builds the sampler from the model's parameters, followed by any trainable ones of
+            the likelihood. Any that it leaves out stay fixed.
         steps: Steps of each chain, burn-in and warm-up included.
         batch_size: Cuts one batch into shuffled minibatches. None takes batches as they come.
         chains: The number of chains.
@@ -82,6 +81,7 @@ def sample(
         seed: Fixes minibatches, starts, dropout, and the noise of a sampler that has no seed of its
             own. None draws it from torch's generator.
         directory: Keeps the draws and a checkpoint on disk. The same call then resumes the run.
+            While it runs, any other writer there is refused.
         compile: True compiles the step or raises, and False runs it eagerly. None does as much as
             pays for this many steps, and warns if the model does not allow it.
         progress: Whether to show a progress bar. None shows it in a terminal or a notebook.
@@ -117,52 +117,40 @@ def sample(
         with checkpoint.reading():
             seed = checkpoint.saved["seed"] if seed is None and checkpoint.saved else as_seed(seed)
         with seeded(seed, "sampler"):
-            template = built(model, likelihood, sampler, scheduler, prior, gibbs, gibbs_every)
-        first_draw = _first_draw(steps, burn_in, every, template)
-
-        prior, penalty = template.penalty, None
-        if prior is not None:
-            penalty = functools.partial(prior.penalty, template.num_data)
-        loss = Loss(model, likelihood, forward, penalty)
-        level = level_for(compile, steps * _evaluations_a_step(template))
-        with keeping_attributes(model):
-            batched, feeds = assembled(
-                subject,
-                template,
-                loss,
-                data,
-                batch_size,
-                chains,
-                init,
-                seed,
-                level,
-                compile is True,
+            parts = sampler, scheduler, prior, gibbs, gibbs_every
+            template = built(
+                model, likelihood, *parts, fixed_likelihood=checkpoint.fixed_likelihood
             )
-            identity = None
-            if directory is None:
-                draws = len(range(first_draw, steps + 1, every))
-                memory.check_draws_fit(chains * draws, subject.tensors())
-            else:
-                fixed = {n: t for n, t in subject.tensors().items() if n not in batched.stacks}
-                settings = {
-                    "seed": seed,
-                    "chains": chains,
-                    "batch_size": batch_size,
-                    "burn_in": burn_in,
-                    "every": every,
-                    "init": init,
-                    **template.settings(),
-                    "scheduler": batched.state_dict()["scheduler"],
-                    "fixed weights or likelihood": fixed,
-                    "model": [subject.description(), structure_of(model)],
-                }
-                identity = Identity(settings, data, template)
-            # One chain's NaN must not stop the others, as a distribution's own checks would.
-            with unvalidated():
-                thinning = burn_in, every, first_draw
-                Loop(batched, samples, feeds, checkpoint, identity, seed, *thinning).run(
-                    steps, progress
-                )
+        first_draw = _first_draw(steps, burn_in, every, template)
+        level = level_for(compile, steps * _evaluations_a_step(template))
+        batched, feeds = assembled(
+            subject, template, forward, data, batch_size, chains, init, seed, level, compile is True
+        )
+        identity = None
+        if directory is None:
+            draws = len(range(first_draw, steps + 1, every))
+            memory.check_draws_fit(chains * draws, subject.tensors())
+        else:
+            fixed = {name: t for name, t in subject.tensors().items() if name not in batched.stacks}
+            settings = {
+                "seed": seed,
+                "chains": chains,
+                "batch_size": batch_size,
+                "burn_in": burn_in,
+                "every": every,
+                "init": init,
+                **template.settings(),
+                "scheduler": batched.state_dict()["scheduler"],
+                "fixed weights or likelihood": fixed,
+                "model": [subject.description(), structure_of(model)],
+            }
+            identity = Identity(settings, data, template)
+        # One chain's NaN must not stop the others, as a likelihood's distribution would have it.
+        with unvalidated():
+            loop = Loop(
+                batched, samples, feeds, checkpoint, identity, seed, burn_in, every, first_draw
+            )
+            loop.run(steps, progress)
     on_cuda = batched.device.type == "cuda"
     # The chains hold their own bound methods. That cycle would keep them and the data alive.
     vars(batched).clear()

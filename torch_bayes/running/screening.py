@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import random
 from collections.abc import Iterator
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, SequentialSampler, SubsetRandomSampler
@@ -15,14 +13,14 @@ from ..batches import Batch, Forward, batches, device_of, tensors_in
 from ..checks import all_finite
 from ..examples import placed_batches, refuse_harmful_rows
 from ..likelihoods import Likelihood
-from ..randomness import seeded
+from ..randomness import keeping_other_generators, seeded
 from ..samplers import Sampler
 from ..samples.snapshots import Subject
 from ..shards import is_sharded
 from ..wrappers import unwrapped
 from .counting import check_num_data, rows_of, tensors_behind
 from .minibatches import Streamed, is_stored
-from .objective import Loss, Objective, keeping_attributes
+from .objective import Loss, Objective, on_a_replica
 
 _TRIALS_BEFORE_A_RUN = 4  # Every row of an attention mask is suspect, and most runs need no more.
 
@@ -70,7 +68,7 @@ class Screen:
     def _trying(self, batch: Batch) -> Iterator[tuple[dict[str, Tensor], Batch]]:
         names = (name for name, _ in self.objective.subject.named_buffers())
         buffers = {name: self.objective.constants[name].clone() for name in names}
-        with seeded("screen", device=self.device), _keeping_generators():
+        with seeded("screen", device=self.device), keeping_other_generators():
             yield buffers, batch.to(self.device)
 
 
@@ -107,18 +105,17 @@ def check_data(
     batch_size: int | None,
     forward: Forward | None,
 ) -> None:
-    """For a loop that reads ``data`` itself: names a harmful row, and warns of a wrong num_data."""
+    """For a loop that reads ``data`` itself: names a harmful row, and warns of slips."""
     if any(is_sharded(p) or nn.parameter.is_lazy(p) for p in model.parameters()):
         return  # These cannot run on stand-ins.
     first = _first_batch(data, batch_size)
     if first is None or not isinstance(first.targets, Tensor) or not first.targets.numel():
         return
     model, device = unwrapped(model), cast(torch.device, device_of(model))
-    loss = Loss(model, likelihood, forward)
-    screen = Screen(Objective(Subject(model, likelihood), loss, device), loss, sampler, device)
-    with keeping_attributes(model):
-        screen.check_stored(data, batch_size, thoroughly=False)
-        check_num_data(sampler, likelihood, data, first, screen.output)
+    objective, loss = on_a_replica(Subject(model, likelihood), forward, first, device)
+    screen = Screen(objective, loss, sampler, device)
+    screen.check_stored(data, batch_size, thoroughly=False)
+    check_num_data(sampler, likelihood, data, first, screen.output)
 
 
 def _first_batch(data: Any, batch_size: int | None) -> Batch | None:
@@ -137,16 +134,5 @@ def _first_batch(data: Any, batch_size: int | None) -> Batch | None:
         worker_init_fn=data.worker_init_fn,
         multiprocessing_context=data.multiprocessing_context,
     )
-    with seeded("first batch"), _keeping_generators():
+    with seeded("first batch"), keeping_other_generators():
         return next(batches(own, batch_size), None)
-
-
-@contextlib.contextmanager
-def _keeping_generators() -> Iterator[None]:
-    """Augmentations draw from Python's and NumPy's."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

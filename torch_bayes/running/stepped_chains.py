@@ -152,6 +152,7 @@ class SteppedChains(Chains):
                 "parameters, but each chain has others. Reach them through the sampler's "
                 "param_groups, or through the params that sampler= is given."
             )
+        self.objective.call(lambda: sampler.keep_padding(self.objective.subject), dict(rows), {})
         return sampler
 
 

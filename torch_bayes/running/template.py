@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Normal, Transform
+from torch.distributions import Distribution, Transform
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..batches import device_of
 from ..checks import as_count
 from ..likelihoods import Gaussian, Likelihood
 from ..priors import Prior
+from ..priors.prior import is_centred_gaussian
 from ..samplers import Gibbs, Sampler, groups
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.snapshots import Snapshot, Subject
@@ -201,7 +202,7 @@ def _move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | No
     """
     gaussians, rest = copy.copy(prior), copy.copy(prior)
     pairs = prior.distributions.items()
-    gaussians.distributions = {n: d for n, d in pairs if isinstance(d, Normal) and not d.loc.any()}
+    gaussians.distributions = {n: d for n, d in pairs if is_centred_gaussian(d)}
     rest.distributions = {n: d for n, d in pairs if n not in gaussians.distributions}
     old, sampler.param_groups = sampler.param_groups, []
     places = {p: (i, j) for i, group in enumerate(old) for j, p in enumerate(group["params"])}

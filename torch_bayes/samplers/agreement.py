@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import shards
+from .. import digests, shards
 from ..ranks import Ranks
 from .groups import Group
 
@@ -49,8 +49,8 @@ def check_one_chain(
         "step count": [steps],
         "settings": digest(settings),
         "parameters": digest((param.shape, param.dtype) for param in params),
-        "weights": digest(replicas),
-        "gradients": digest(param.grad for param in replicas if with_gradients),
+        "weights": digests.digest(replicas),
+        "gradients": digests.digest([param.grad for param in replicas if with_gradients]),
     }
     if (difference := ranks.first_difference(facts)) is not None:
         name, values = difference

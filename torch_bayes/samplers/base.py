@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import shards
 from ..checks import as_count, as_seed
+from ..priors.padding import row_of
 from ..ranks import Ranks, has_peers, ranks_holding
 from . import agreement, groups
 from .groups import Group
@@ -46,6 +47,7 @@ class Sampler(torch.optim.Optimizer):
 
     #: The tensors, shaped like the parameter, that the algorithm keeps in each parameter's state.
     buffer_names: ClassVar[tuple[str, ...]] = ()
+    _holds_padding = False  # Whether ``step`` sees to the padding rows.
     # These belong to this process, and so are in no checkpoint: one resumes on other ranks too.
     _spread: _Spread | None = None
     _ranks: Ranks | None = None  # Known once they have met, at the first step.
@@ -149,6 +151,8 @@ class Sampler(torch.optim.Optimizer):
         if any(shards.is_sharded(p) for group in self.param_groups for p in group["params"]):
             model.state_dict()  # This makes FSDP2 put back the shards that it has gathered.
         self.padding_rows.learn(model)
+        if self.padding_rows.rows and not self._holds_padding:
+            self._hold_padding_by_hooks()
         return self
 
     def forget_loss(self) -> None:
@@ -215,6 +219,23 @@ class Sampler(torch.optim.Optimizer):
                 agreement.check_one_chain(ranks, self.param_groups, settings, steps, with_gradients)
             self._ranks = ranks if ranks.are_several else Ranks()
         return self._ranks
+
+    def _hold_padding_by_hooks(self) -> None:
+        """For a user's own ``step``, which moves the rows like any others."""
+        before: dict[Tensor, Tensor] = {}
+
+        def note(sampler: Any, *_: Any) -> None:
+            rows = sampler.padding_rows.rows.items()
+            before.update({table: row_of(table, row).clone() for table, row in rows})
+
+        def put_back(sampler: Any, *_: Any) -> None:
+            sampler.padding_rows.settle(sampler._gradients)
+            for table, row in sampler.padding_rows.rows.items():
+                row_of(table, row).copy_(before[table])
+
+        self.register_step_pre_hook(note)
+        self.register_step_post_hook(put_back)
+        self._holds_padding = True
 
     def _look(self, gradients: Gradients) -> None:
         """Before each move. It does its work, and asks for the gradients, only at the first."""

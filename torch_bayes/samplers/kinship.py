@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import unserializable_hook
 
-from ..ranks import _objects_newer_than
+from ..ranks import objects_newer_than
 
 
 class Holders:
@@ -17,7 +17,7 @@ class Holders:
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self._parents: defaultdict[int, list[nn.Module]] = defaultdict(list)
-        for each in _objects_newer_than(set(params)):
+        for each in objects_newer_than(set(params)):
             if issubclass(type(each), nn.Module):
                 # A module may be half built, or be changing in another thread.
                 with contextlib.suppress(Exception):

@@ -51,6 +51,7 @@ class SGFS(Sampler):
     """
 
     buffer_names = ("covariance",)
+    _holds_padding = True
 
     def __init__(
         self,

@@ -36,6 +36,8 @@ class _Move(NamedTuple):
 class StochasticGradientSampler(Sampler):
     """A sampler whose step is one kernel update, with coefficients given by ``_rule``."""
 
+    _holds_padding = True
+
     def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         raise NotImplementedError
 

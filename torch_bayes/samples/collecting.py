@@ -1,6 +1,7 @@
 """Watches a sampler's steps, and says which of them are draws."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -48,7 +49,9 @@ class Report(NamedTuple):
 class Thinning:
     """Picks steps burn_in + every, burn_in + 2·every, … of a sampler that moves ``model``."""
 
-    def __init__(self, sampler: Chain, model: nn.Module, burn_in: int, every: int) -> None:
+    def __init__(
+        self, sampler: Chain, model: nn.Module, burn_in: int, every: int, likelihood: object = None
+    ) -> None:
         if not hasattr(sampler, "draw_weight"):
             raise TypeError(
                 f"{type(sampler).__name__} is not a sampler. Use tb.SGLD or tb.SGHMC, which are "
@@ -68,6 +71,13 @@ class Thinning:
         self.sampler, self.model = sampler, model
         self.burn_in = as_count("burn_in", burn_in)
         self.every = as_count("every", every, least=1)
+        own = likelihood.named_parameters() if isinstance(likelihood, nn.Module) else ()
+        # Another optimizer may be moving them, which shows by the first draw.
+        self._left_out = {
+            name: (param, param.detach().clone(), sampler.steps_taken)
+            for name, param in own
+            if param.requires_grad and param not in sampled
+        }
         if hasattr(sampler, "keep_padding"):
             sampler.keep_padding(model)
 
@@ -82,7 +92,20 @@ class Thinning:
         ):
             raise DivergenceError(divergence_message(step))
         due = step == next_draw(step - 1, self.burn_in, self.every)
+        if due and self._left_out:
+            self._warn_of_left_out(step)
         return due and self.sampler.draw_weight > 0
+
+    def _warn_of_left_out(self, step: int) -> None:
+        for name, (param, start, first) in list(self._left_out.items()):
+            if step > first + 1:
+                del self._left_out[name]
+                if param.detach().equal(start.to(param)):
+                    warnings.warn(
+                        f"The likelihood's {name} is not sampled, and keeps its value. Give it to "
+                        "the sampler with the model's parameters, or call requires_grad_(False).",
+                        stacklevel=2,
+                    )
 
 
 def refuse_running_statistics(model: nn.Module) -> None:

@@ -93,7 +93,8 @@ class Recorder:
         loaded, the draws past its step are replaced. Another run's draws are refused, and so is
         a second writer. Of the ranks that share a chain, the first writes.
         """
-        thinning, chain = Thinning(sampler, self.model, burn_in, every), as_count("chain", chain)
+        thinning = Thinning(sampler, self.model, burn_in, every, self.likelihood)
+        chain = as_count("chain", chain)
         if chain in self._collecting:
             raise ValueError(f"Chain {chain} is already being collected: pass another chain=.")
         left_out = self._left_out({p for group in sampler.param_groups for p in group["params"]})

@@ -88,7 +88,8 @@ class RunningAverage:
             self._add(sampler.draw_weight, step)
             self._last_steps[identity(sampler)[0]] = step
 
-        with watching(Thinning(sampler, self.model, burn_in, every), refuse_repeats, add_draw):
+        thinning = Thinning(sampler, self.model, burn_in, every, self.likelihood)
+        with watching(thinning, refuse_repeats, add_draw):
             yield self
 
     def predict(self, *, joint: bool = False) -> Prediction:

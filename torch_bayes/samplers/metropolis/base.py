@@ -43,6 +43,7 @@ class MetropolisSampler(Sampler):
     _cached: tuple[list[Tensor], Point] | None = None
     #: The steps in a row that began with another loss than the last one ended with.
     _changes = 0
+    _holds_padding = True
     _metric: KnownMetric | None = None
     #: The groups' shared settings when they were last checked, and the result.
     _settings: tuple[list[list[Any]], Group] | None = None
