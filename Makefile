@@ -30,6 +30,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/monitor_cost.py
 	$(BIN)/python benchmarks/choosing.py
 	$(BIN)/python benchmarks/store_memory.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/laplace_speed.py
 	$(BIN)/python benchmarks/laplace_memory.py
 	$(BIN)/python benchmarks/hmc_speed.py

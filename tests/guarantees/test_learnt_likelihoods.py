@@ -118,13 +118,50 @@ def test_a_run_resumes_as_it_began(tmp_path, monkeypatch):
     resumed = run(sgld, steps=4, directory=tmp_path / "new")
     assert_same_bits(log_stds(resumed), log_stds(run(sgld, steps=4)))
 
-    def as_before(*arguments, **_):
-        return template.built(*arguments, fixed_likelihood=True)
+    def as_before(steps):
+        def sampler(params):
+            return tb.SGLD(params, 1e-3, num_data=N, weight_decay=0)
 
-    monkeypatch.setattr(sampling, "built", as_before)
-    with pytest.warns(UserWarning, match="began that way"):
-        samples = run(lambda params: tb.SGLD(params, 0.1, num_data=N, weight_decay=0), steps=3)
-    assert not log_stds(samples).any()
+        with pytest.warns(UserWarning, match="began that way"):
+            return run(sampler, steps=steps, directory=tmp_path / "old")
+
+    with monkeypatch.context() as release:  # 0.1.0 left them out, and its checkpoints do not say.
+        release.setattr(
+            sampling, "built", lambda *a, **_: template.built(*a, fixed_likelihood=True)
+        )
+        as_before(2)
+    state = tb.load_checkpoint(path := tmp_path / "old" / "chains.safetensors")
+    del state["fixed_likelihood"]
+    tb.save_checkpoint(state, path)
+    for steps in (3, 4):
+        assert not log_stds(as_before(steps)).any()
+
+
+def test_collecting_names_a_parameter_that_nothing_moves():
+    def collect(*optimizers):
+        with tb.Samples(model, likelihood).collect(optimizers[0]):
+            for optimizer in 3 * optimizers:
+                optimizer.zero_grad()
+                likelihood.loss(model(X), Y).backward()
+                optimizer.step()
+
+    model, likelihood = nn.Linear(1, 1), Noisy()
+    with pytest.warns(UserWarning, match="log_std is not sampled, and keeps its value"):
+        collect(still(model.parameters(), weight_decay=0))
+    collect(still(model.parameters(), weight_decay=0), torch.optim.SGD(likelihood.parameters()))
+
+
+def test_the_noise_that_gibbs_steps_drew_is_easy_to_find():
+    def sampler(params):
+        return still(params, prior_precision=1.0)
+
+    def gibbs(sampler):
+        return tb.Gibbs(sampler, likelihood, noise_shape=1e-3, noise_rate=1e-6)
+
+    likelihood = tb.Gaussian(3.0)
+    found = run(sampler, likelihood, gibbs=gibbs, gibbs_every=1, steps=21, burn_in=1, chains=2)
+    assert found.hyperparameters().keys() == {"likelihood.std", "prior.group 0.precision"}
+    assert_within_error(found.hyperparameters()["likelihood.std"].flatten() ** -2, 100, resolves=30)
 
 
 def test_diagnose_takes_the_same_sampler():

@@ -173,3 +173,17 @@ def test_what_cannot_be_done_is_refused():
 
 def flat(self, params):
     Langevin.__init__(self, params, 0.1)
+
+
+@pytest.mark.parametrize("by_collect", [False, True])
+def test_an_outsiders_padding_row_stays_zero(by_collect):
+    model = nn.Sequential(nn.EmbeddingBag(3, 2, padding_idx=1), nn.Linear(2, 1))
+    tokens = torch.randint(3, (20, 4))
+    if by_collect:
+        sampler, samples = Langevin(model.parameters(), 0.1, 1.0), tb.Samples(model)
+        with samples.collect(sampler):
+            sampler.step(lambda: model(tokens).square().mean().backward())
+        samples.add()
+    else:
+        samples = run(lambda params: Langevin(params, 0.1, 1.0), (tokens, Y), model)
+    assert samples.stack()["0.weight"].abs().amax((0, 1, 3)).sign().tolist() == [1, 0, 1]

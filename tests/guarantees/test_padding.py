@@ -263,3 +263,8 @@ def test_shards_keep_the_row(tmp_path):
         run(model := Bag(0.5, tie, row), make(tb.SGHMC, model.parameters()).keep_padding(model))
         expected.append(model.embed.weight)
     assert_close(launch([__file__], 2, tmp_path)[on_ranks_shards], [expected] * 2)
+
+
+def test_laplaces_draws_keep_the_row():
+    draws = tb.Laplace(Bag(), LIKELIHOOD).fit((X, Y)).sample(3).stack()["embed.weight"]
+    assert draws.std(1).amax((0, 2)).sign().tolist() == [1, 0, 1, 1, 1]

@@ -92,6 +92,11 @@ class Laplace:
         self._cached: tuple[Hyperparameters, Predictor] | None = None
         self.prior_precision = prior_precision
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_hidden_layers" in state:  # As release 0.1.0 pickled them.
+            self._symmetries = symmetry.Symmetries(vars(self).pop("_hidden_layers"))
+
     def __repr__(self) -> str:
         state = "not fitted" if self._fit is None else f"{self._fit.plan.size:,} weights"
         return f"Laplace({self.likelihood}, structure={self.structure!r}, {state})"

@@ -58,6 +58,10 @@ class Ledger:
         for draw in sorted(draws):
             self.append(draw)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled no count and no heaps."""
+        vars(self).update(state, _count=sum(map(len, state["chains"].values())), _gaps={})
+
     def __len__(self) -> int:
         return self._count
 
