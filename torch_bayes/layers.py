@@ -1,16 +1,19 @@
 """The kinds of layer that a file records, so that weights never go into another network."""
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .wrappers import plain_modules
 
 Layers = dict[str, dict[str, Any]]
 """Each innermost layer's ``kind``, and its settings, by its name."""
 
+_COMPOUND = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _OWN = "a class of your own"
 _SAME_IN_EVAL_MODE = {"SyncBatchNorm": "BatchNorm"} | {f"BatchNorm{d}d": "BatchNorm" for d in "123"}
 # These change no prediction, or are shapes, which the tensors show.
@@ -20,6 +23,15 @@ _NO_SETTINGS |= {"in_features", "out_features", "in_channels", "out_channels", "
 
 def layers_of(model: nn.Module) -> Layers:
     return {name: _record(layer) for name, layer in _innermost(model)}
+
+
+def packed_layers(model: nn.Module) -> Tensor:
+    """As the bytes of their JSON, for a state dict that holds only numbers and tensors."""
+    return torch.frombuffer(bytearray(json.dumps(layers_of(model)).encode()), dtype=torch.uint8)
+
+
+def unpacked_layers(packed: Tensor) -> Layers:
+    return json.loads(packed.cpu().numpy().tobytes())
 
 
 def check_same_layers(
@@ -55,6 +67,7 @@ def check_same_layers(
 def _innermost(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in plain_modules(model):
         is_layer = all(child == "parametrizations" for child, _ in module.named_children())
+        is_layer |= isinstance(module, _COMPOUND)
         if is_layer and "parametrizations" not in name and not _kind(module).endswith("Loss"):
             yield name, module
 
@@ -62,7 +75,7 @@ def _innermost(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _record(layer: nn.Module) -> dict[str, Any]:
     if (kind := _kind(layer)) in (_OWN, "Identity"):
         return {"kind": kind}
-    names = set(getattr(layer, "__constants__", ())) - _NO_SETTINGS
+    names = {"num_heads", *getattr(layer, "__constants__", ())} - _NO_SETTINGS
     values = {name: getattr(layer, name, None) for name in sorted(names)}
     plain = {n: v for n, v in values.items() if isinstance(v, int | float | str | tuple)}
     # As text, which JSON gives back unchanged.

@@ -12,6 +12,7 @@ from .prediction import ClassPrediction, GaussianMixture, Prediction
 from .targets import IGNORED, as_columns, class_labels, is_readable, matched, warn_of_probabilities
 
 _LOG_TWO_PI = math.log(2 * math.pi)
+_SQUASHINGS = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 
 class Likelihood(nn.Module):
@@ -48,8 +49,7 @@ class Categorical(Likelihood):
     """
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if _last_operation(output) == "SoftmaxBackward0":
-            warn_of_probabilities("Categorical", "softmax")
+        _warn_if_squashed(output, "Categorical")
         logits = self._logits(output)
         labels = class_labels(target, logits).flatten()
         total = functional.cross_entropy(logits.flatten(0, -2), labels, reduction="sum")
@@ -79,8 +79,7 @@ class Bernoulli(Likelihood):
     """
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if _last_operation(output) == "SigmoidBackward0":
-            warn_of_probabilities("Bernoulli", "sigmoid")
+        _warn_if_squashed(output, "Bernoulli")
         logits = _precise(as_columns(output))
         target = matched(target, logits.shape).to(logits)
         counted = target != IGNORED
@@ -218,9 +217,10 @@ def one_of(kinds: tuple[type[Likelihood], ...], likelihood: object, method: str)
     return likelihood
 
 
-def _last_operation(output: Tensor) -> str:
+def _warn_if_squashed(output: Tensor, likelihood: str) -> None:
     """From autograd's record, which costs no look at the values."""
-    return "" if torch.compiler.is_compiling() else type(output.grad_fn).__name__
+    if not torch.compiler.is_compiling() and (last := type(output.grad_fn).__name__) in _SQUASHINGS:
+        warn_of_probabilities(likelihood, _SQUASHINGS[last])
 
 
 def _precise(output: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,58 +42,69 @@ def predict(
         >>> tb.predict(nn.Linear(3, 1), torch.randn(5, 3), tb.Gaussian(0.1)).mean.shape
         torch.Size([5, 1])
     """
-    parts = predictions_of(model, x, likelihood, forward, batch_size, differentiable, checked=True)
+    likelihood, parts = checked_likelihood(likelihood), []
+    for output in outputs_of(model, x, likelihood, forward, batch_size, differentiable):
+        with torch.set_grad_enabled(differentiable):
+            parts.append(likelihood.predictive(output))
     return join(parts, joint=joint)
 
 
-def predictions_of(
-    model: nn.Module,
-    x: Any,
-    likelihood: Likelihood,
-    forward: Forward | None,
-    batch_size: int | None = None,
-    differentiable: bool = False,
-    *,
-    checked: bool = False,
-) -> list[Prediction]:
-    """One for each batch. A loop has only its first ``checked``, since looking stalls a GPU."""
-    likelihood = checked_likelihood(likelihood)
-    outputs = outputs_of(model, x, forward, batch_size, differentiable, checked and likelihood)
-    parts = []
-    for output in outputs:
-        with torch.set_grad_enabled(differentiable):
-            parts.append(likelihood.predictive(output))
-    return parts
+class RepeatedPredictions:
+    """``predict`` at each step of a loop. Only the first is looked over, as that stalls a GPU."""
+
+    _stage: Stage[nn.Module] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def __call__(
+        self, model: nn.Module, x: Any, likelihood: Likelihood, forward: Forward | None
+    ) -> Prediction:
+        stage, is_first = Stage(model, earlier=self._stage), self._stage is None
+        outputs = _outputs(stage, x, likelihood if is_first else None, forward, None, False)
+        with torch.no_grad():
+            prediction = join([likelihood.predictive(output) for output in outputs])
+        if is_first:
+            self._stage = stage
+        return prediction
 
 
 def outputs_of(
     model: nn.Module,
     x: Any,
+    likelihood: Likelihood,
     forward: Forward | None,
     batch_size: int | None,
     differentiable: bool,
-    meant_for: Likelihood | Literal[False],
 ) -> Iterator[Tensor]:
-    """Each batch's, in eval mode. The first is looked over for slips, given a likelihood."""
+    """Each batch's, in eval mode. The first is looked over for slips."""
     stage = Stage(model, differentiable=differentiable)
+    return _outputs(stage, x, likelihood, forward, batch_size, differentiable)
 
+
+def _outputs(
+    stage: Stage[nn.Module],
+    x: Any,
+    likelihood: Likelihood | None,
+    forward: Forward | None,
+    batch_size: int | None,
+    differentiable: bool,
+) -> Iterator[Tensor]:
     def output_on(inputs: Any) -> Tensor:
         return stage.run(lambda own: call_model(own, inputs, forward))
 
-    for index, inputs in enumerate(inputs_of(x, model, batch_size, differentiable)):
+    for index, inputs in enumerate(inputs_of(x, stage.original, batch_size)):
         output = output_on(inputs)
-        if meant_for is not False and index == 0:
-            check_outputs(meant_for, output, stage.module, functools.partial(output_on, inputs))
-        yield output
+        if likelihood is not None and index == 0:
+            check_outputs(likelihood, output, stage.module, functools.partial(output_on, inputs))
+        yield output if differentiable else output.detach()
 
 
-def inputs_of(
-    x: Any, model: nn.Module, batch_size: int | None, differentiable: bool
-) -> Iterator[Any]:
+def inputs_of(x: Any, model: nn.Module, batch_size: int | None) -> Iterator[Any]:
     """Each batch's, on the model's device."""
     device, batch = device_of(model), None
     for batch in batches(x, batch_size):
-        yield (batch if differentiable else batch.mapped(Tensor.detach)).to(device).inputs
+        yield batch.to(device).inputs
     if batch is None:
         raise ValueError(NO_INPUTS)
 

@@ -16,6 +16,7 @@ from .batches import Batch, tensors_in
 from .likelihoods import Bernoulli, Categorical, HeteroscedasticGaussian, Likelihood
 from .targets import AXIS_FIX, IGNORED, SHIFT_FIX, is_readable, warn_of_probabilities
 
+_PRODUCTS = {"linear", "matmul", "einsum", "cdist"}
 _CONVOLUTIONS = {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in "123"}
 
 
@@ -26,17 +27,17 @@ def check_outputs(
     if not output.numel() or output.is_meta or not is_readable(output):
         return
     output = output.detach()
-    if _is(likelihood, Categorical) and _sums_to_one(output):
-        warn_of_probabilities("Categorical", "softmax")
-    elif _is(likelihood, Bernoulli) and _lies_in_unit_interval(output):
-        last = _Last.of(again).sigmoid
-        if last is not None and torch.equal(last.flatten(), output.flatten()):
-            warn_of_probabilities("Bernoulli", "sigmoid")
-    elif (
-        (_is(likelihood, Categorical) or _is(likelihood, HeteroscedasticGaussian))
+    is_categorical = _is(likelihood, Categorical)
+    if (is_categorical or _is(likelihood, Bernoulli)) and _lies_in_unit_interval(output):
+        name = "softmax" if is_categorical and _sums_to_one(output) else _squashing(output, again)
+        if name is not None:
+            warn_of_probabilities("Categorical" if is_categorical else "Bernoulli", name)
+            return
+    if (
+        (is_categorical or _is(likelihood, HeteroscedasticGaussian))
         and output.ndim > 2
         and output.shape[1] in _widths(model)
-        and _Last.of(again).gives_axis_one_of(output)
+        and _Pass.of(again).gives_axis_one_of(output)
     ):
         warnings.warn(
             f"The model's last layer puts its {output.shape[1]} outputs on axis 1 of "
@@ -72,36 +73,47 @@ def check_batch(
             )
 
 
-class _Last(TorchFunctionMode):
-    """Notes the last sigmoid, and the last layer with weights, of a pass in this thread."""
+class _Pass(TorchFunctionMode):
+    """Notes the last sigmoid or softmax, and the last layer with weights, in this thread."""
 
-    sigmoid: Tensor | None = None
-    layer: tuple[str, Tensor] | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.squashing: tuple[str, Tensor | None] = "", None
+        self.layer: tuple[str, Tensor | None] = "", None
+        self.products: set[torch.Size] = set()
 
     @classmethod
-    def of(cls, function: Callable[[], Tensor]) -> "_Last":
-        with cls() as last:
+    def of(cls, function: Callable[[], Tensor]) -> "_Pass":
+        with cls() as seen:
             function()
-        return last
+        return seen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if name in ("sigmoid", "sigmoid_", "special_expit"):
-            self.sigmoid = result.detach().clone()
-        elif name in ("linear", "matmul", "einsum", *_CONVOLUTIONS):
+        if name in ("sigmoid", "sigmoid_", "special_expit", "softmax"):
+            self.squashing = "softmax" if name == "softmax" else "sigmoid", result.detach().clone()
+        elif name in _PRODUCTS or name in _CONVOLUTIONS:
             self.layer = name, result.detach()
+            self.products.update([result.shape] if name in _PRODUCTS else [])
         return result
 
     def gives_axis_one_of(self, output: Tensor) -> bool:
-        name, own = self.layer or ("", output)
-        if own.ndim != output.ndim or name not in ("linear", *_CONVOLUTIONS):
+        name, own = self.layer
+        if own is None or own.ndim != output.ndim or name not in ("linear", *_CONVOLUTIONS):
             return False
-        width = own.shape[-1 if name == "linear" else 1]
-        if width != output.shape[-1]:
-            return width == output.shape[1]
+        first = own.movedim(-1, 1) if name == "linear" else own  # With its units on axis 1.
+        if first.shape[1] != output.shape[-1]:
+            # A convolution may be followed by resizing. Another head may have given the outputs.
+            is_alike = first.shape == output.shape or name != "linear"
+            return (
+                is_alike and first.shape[1] == output.shape[1] and output.shape not in self.products
+            )
         # With as many positions as classes, only the values tell whether the axes were moved.
-        first = own.movedim(-1, 1) if name == "linear" else own
-        return torch.equal(first, output) and not torch.equal(first.movedim(1, -1), output)
+        forms = (first, first.log_softmax(1)) if first.shape == output.shape else ()
+        return any(
+            torch.equal(form, output) and not torch.equal(form.movedim(1, -1), output)
+            for form in forms
+        )
 
 
 def _is(likelihood: Likelihood, kind: type[Likelihood]) -> bool:
@@ -115,15 +127,20 @@ def _lies_in_unit_interval(output: Tensor) -> bool:
 
 
 def _sums_to_one(output: Tensor) -> bool:
-    if output.ndim < 2 or output.shape[-1] < 2 or not _lies_in_unit_interval(output):
+    if output.ndim < 2 or output.shape[-1] < 2:
         return False
     tolerance = 4 * torch.finfo(output.dtype).eps if output.itemsize < 4 else 1e-5
     sums = (output.sum(axis, dtype=torch.float32) for axis in {1, output.ndim - 1})
     return any((each - 1).abs().max() <= tolerance for each in sums)
 
 
+def _squashing(output: Tensor, again: Callable[[], Tensor]) -> str | None:
+    name, values = _Pass.of(again).squashing
+    return name if values is not None and torch.isin(output, values.to(output)).all() else None
+
+
 def _widths(model: nn.Module) -> set[int]:
-    return {len(param) for param in model.parameters() if param.ndim}
+    return {size for param in model.parameters() for size in param.shape[: 1 + (param.ndim > 2)]}
 
 
 def _is_causal(run: Callable[[Any], Tensor], batch: Batch, tokens: Tensor, output: Tensor) -> bool:

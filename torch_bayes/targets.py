@@ -71,10 +71,11 @@ def class_labels(target: Tensor, scores: Tensor) -> Tensor:
 
 
 def warn_of_probabilities(likelihood: str, function: str) -> None:
+    inverse = "log" if (likelihood, function) == ("Categorical", "softmax") else "logit"
     warnings.warn(
-        f"The model's outputs are probabilities, but tb.{likelihood} takes logits, and applies the "
-        f"{function} a second time. Remove the model's last {function}, or undo it with "
-        f"forward=lambda model, x: model(x).{'log' if function == 'softmax' else 'logit'}().",
+        f"The model's outputs are probabilities, but tb.{likelihood} takes logits, and squashes "
+        f"them a second time. Remove the model's last {function}, or undo it with forward=lambda "
+        f"model, x: model(x).{inverse}().",
         stacklevel=3,
     )
 

@@ -6,14 +6,14 @@ nothing, and the empty file that held the lock means nothing by itself.
 
 import contextlib
 import errno
-import glob
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-_TOKEN = "[0-9a-f]" * 8
+_TOKEN = r"\.[0-9a-f]{8}"
 
 
 @contextlib.contextmanager
@@ -79,8 +79,10 @@ def remove_unfinished(directory: Path, pattern: str) -> None:
 
 def _remove_abandoned(path: Path) -> None:
     """A temporary file whose lock is free has no writer. Release 0.1.0 kept no such lock."""
-    locks = set(path.parent.glob(f".*.{_TOKEN}.tmp.lock"))
-    locks.update(map(_lock_of, path.parent.glob(f".{glob.escape(path.name)}.{_TOKEN}.tmp")))
+    ours = re.compile(rf"(\..+{_TOKEN}\.tmp)\.lock|(\.{re.escape(path.name)}{_TOKEN}\.tmp)")
+    hidden = (name for name in os.listdir(path.parent) if name[0] == ".")  # noqa: PTH208 (quicker)
+    found = filter(None, map(ours.fullmatch, hidden))
+    locks = {_lock_of(path.parent / (match[1] or match[2])) for match in found}
     for lock in locks:
         with contextlib.suppress(OSError):  # Its writer is at work, or it is another user's.
             with locked(lock, ""):

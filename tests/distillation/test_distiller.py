@@ -64,7 +64,7 @@ def test_the_teacher_samples_in_its_own_mode_and_teaches_in_eval_mode():
     distiller = build(teacher=teacher, burn_in=0, every=1)
     distiller.step(X, Y)
     teacher.register_forward_hook(
-        lambda module, _, output: seen.append((module.training, output.requires_grad))
+        lambda module, *_: seen.append((module.training, torch.is_grad_enabled()))
     )
     distiller.step(X, Y)
     assert seen == [(True, True), (False, False)]

@@ -59,6 +59,8 @@ def causal():
     [
         (tb.Categorical(), 2, nn.Softmax(-1), torch.log),
         (tb.Bernoulli(), 1, nn.Sigmoid(), torch.logit),
+        (tb.Categorical(), 2, nn.Sigmoid(), torch.logit),
+        (tb.Bernoulli(), 2, Net(lambda _, x: x.softmax(-1)[:, 1]), torch.logit),
     ],
 )
 def test_probabilities_where_logits_are_due(use, likelihood, outputs, last, undo, tmp_path):
@@ -69,9 +71,9 @@ def test_probabilities_where_logits_are_due(use, likelihood, outputs, last, undo
 
 
 def test_probabilities_in_a_loop_of_ones_own():
-    with pytest.warns(UserWarning, match="applies the softmax a second time"):
+    with pytest.warns(UserWarning, match="a second time. Remove the model's last softmax"):
         tb.Categorical().loss(mlp()(X).softmax(-1), Y)
-    with pytest.warns(UserWarning, match="applies the sigmoid a second time"):
+    with pytest.warns(UserWarning, match="a second time. Remove the model's last sigmoid"):
         tb.Bernoulli().loss(mlp(outputs=1)(X).sigmoid(), Y)
 
 
@@ -87,6 +89,7 @@ def test_classes_on_another_axis(use, tmp_path):
     "layers",
     [
         lambda: nn.Conv2d(2, 3, 1),
+        lambda: nn.ConvTranspose2d(2, 3, 1, bias=False),
         lambda: nn.Sequential(nn.Conv2d(2, 3, 2, 2), nn.Upsample(scale_factor=2), nn.LogSoftmax(1)),
         lambda: Net(lambda m, x: m.a(x.movedim(1, -1)).movedim(-1, 1), a=nn.Linear(2, 3)),
     ],
@@ -134,6 +137,16 @@ QUIET = {
         torch.randint(9, (4, 4)),
     ),
     "as many tokens as classes": (lambda: nn.Linear(3, 4), torch.randn(4, 4, 3)),
+    "prototypes": (
+        lambda: Net(
+            lambda m, x: -torch.cdist(m.a(x), m.b.weight), a=nn.Linear(3, 4), b=nn.Linear(4, 5)
+        ),
+        torch.randn(2, 4, 3),
+    ),
+    "a later head": (
+        lambda: Net(lambda m, x: (m.a(x), m.b(x))[0], a=nn.Linear(3, 5), b=nn.Conv1d(4, 4, 1)),
+        torch.randn(2, 4, 3),
+    ),
     "several heads": (lambda: nn.Sequential(nn.Linear(3, 6), nn.Unflatten(1, (2, 3))), X),
     "sigmoid units": (lambda: nn.Sequential(nn.Linear(3, 3), nn.Sigmoid(), nn.Linear(3, 2)), X),
 }

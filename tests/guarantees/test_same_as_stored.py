@@ -1,5 +1,6 @@
 """What is loaded or resumed is what was stored."""
 
+import collections
 import json
 import random
 import shutil
@@ -193,6 +194,22 @@ def test_a_chain_that_is_gone_is_named_on_resuming(old, tmp_path):
         stored_cases.draw(tb.SGHMC, folder)
 
 
+def test_a_directory_that_was_emptied_starts_afresh(tmp_path):
+    sample(tmp_path, steps=6)
+    for path in tmp_path.glob("*.safetensors"):
+        path.unlink()
+    with pytest.warns(UserWarning, match="6 of the 6 draws"):
+        sample(tmp_path, steps=3)
+    assert len(tb.Samples.load(tmp_path, mlp())) == 3
+
+
+def test_a_draw_of_another_run_is_named(tmp_path):
+    sample(tmp_path / "own"), sample(tmp_path / "other", (DATA[0], 1 - DATA[1]))
+    shutil.copy(tmp_path / "other" / "chain0-draw00000001.safetensors", tmp_path / "own")
+    with pytest.raises(ValueError, match="some are from another run"):
+        tb.Samples.load(tmp_path / "own", mlp())
+
+
 class Augmented:
     """Draws from all three generators."""
 
@@ -213,6 +230,13 @@ FORMS = {
     "list": lambda x, y: list(zip(x.split(50), y.split(50), strict=True)),
     "loader": lambda x, y: DataLoader(TensorDataset(x, y), 50, shuffle=True),
     "subset": lambda x, y: DataLoader(Subset(TensorDataset(x, y), range(len(y))), 50),
+    "collated": lambda x, y: DataLoader(range(len(y)), 50, collate_fn=lambda i: (x[i], y[i])),
+    "listed": lambda x, y: DataLoader(
+        TensorDataset(x, y), batch_sampler=torch.arange(len(y)).view(-1, 50).tolist()
+    ),
+    "a class of one's own": lambda x, y: collections.deque(
+        zip(x.split(50), y.split(50), strict=True)
+    ),
     "dataset": lambda x, y: DataLoader(Augmented(x, y), 50),
 }
 

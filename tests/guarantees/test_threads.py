@@ -142,7 +142,8 @@ def monitor(model):
 @pytest.mark.parametrize("use", [sample, diagnose, per_example, monitor])
 def test_other_calls_swap_nothing_into_the_model_either(use):
     model, seen = mlp(), []
-    model[0].register_forward_hook(lambda *_: seen.append(appearance(model)))
+    held = [model]  # In a replica's hook, the name model would mean the replica.
+    model[0].register_forward_hook(lambda *_: seen.append(appearance(held[0])))
     before = appearance(model)
     use(model)
     assert seen == [before] * max(1, len(seen))
@@ -195,6 +196,45 @@ class Merging(nn.Linear):
         return super().forward(x) + (x @ self.extra.T if self.training else 0)
 
 
+class Tapped(nn.Module):
+    """Its hooks keep features in a dict that it shares with them, and in a helper of its own."""
+
+    class Helper:
+        def __init__(self):
+            self.features = {"seen": []}
+
+        def keep(self, layer, inputs, output):
+            self.features["seen"].append(output)
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.helper = mlp(), nn.Linear(8, 2), self.Helper()
+        self.features = features = {"hidden": torch.zeros(20, 8)}
+        self.body[0].register_forward_hook(lambda *both: features.update(hidden=both[2]))
+        self.handle = self.body[1].register_forward_hook(self.helper.keep)
+
+    def __del__(self):
+        self.handle.remove()
+
+    def forward(self, x):
+        self.body(x)
+        return self.head(self.features["hidden"] + self.helper.features["seen"][-1])
+
+
+def skipping():
+    stack = []
+    push = Net(lambda m, x: m.stack.append(x) or x, stack=stack)
+    return nn.Sequential(push, nn.Linear(3, 3), Net(lambda m, x: x + m.stack.pop(), stack=stack))
+
+
+def padded_encoder():
+    def run(m, x):
+        return m.encoder(x, src_key_padding_mask=torch.arange(3).expand(len(x), 3) > 1).mean(1)
+
+    layer = nn.TransformerEncoderLayer(4, 2, 3, batch_first=True)
+    return Net(run, encoder=nn.TransformerEncoder(layer, 1))
+
+
 def with_inner(wrap):
     return lambda: nn.Sequential(wrap(mlp(outputs=3)), nn.Dropout(), nn.Linear(3, 2))
 
@@ -206,6 +246,9 @@ def scripted(model):
 
 AWKWARD = {
     "holding": (Holding, X),
+    "tapped": (Tapped, X),
+    "skipping": (skipping, X),
+    "padded encoder": (padded_encoder, torch.randn(2, 3, 4)),
     "merging": (Merging, X),
     "max norm": (lambda: nn.Embedding(2, 2, max_norm=0.1), Y),
     "scripted": (with_inner(scripted), X),
@@ -215,6 +258,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("name", AWKWARD)
 def test_any_model_gives_what_it_would_with_each_draw_loaded(name):
     build, x = AWKWARD[name]
@@ -226,7 +270,8 @@ def test_any_model_gives_what_it_would_with_each_draw_loaded(name):
     assert_same_bits([model.state_dict(), list(samples)], [state, draws])
     for weights, output in zip([*draws, state], found, strict=True):
         other.train().load_state_dict(dict(zip(state, weights.values(), strict=True)))
-        torch.testing.assert_close(output, other.eval()(x))
+        with torch.no_grad():
+            torch.testing.assert_close(output, other.eval()(x))
 
 
 @pytest.mark.parametrize(
@@ -244,6 +289,32 @@ def test_a_forward_that_ignores_its_model_is_still_right_and_is_named(build, mod
         assert_same_bits(predicted(model, lambda _, x: model(x)), expected)
 
 
+def test_a_frozen_part_that_is_reached_another_way_stays_in_eval_mode():
+    base, head = network().requires_grad_(False), nn.Linear(2, 2)
+    model = Net(lambda m, x: m.head(torch.no_grad()(base)(x)), base=base, head=head)
+    model.function, state = staticmethod(model.function), copy.deepcopy(model.state_dict())
+    with pytest.warns(UserWarning, match="through a global name or another object"):
+        found = tb.predict(model, X, tb.Gaussian(1.0)).mean
+    assert_same_bits([model.state_dict(), found], [state, head(base.eval()(X))])
+
+
+def test_a_parameter_that_no_draw_can_replace_is_named():
+    model = Net(lambda m, x: x * m.listed[0], scale=nn.Parameter(torch.ones(1)))
+    model.listed = [model.scale]
+    with pytest.warns(UserWarning, match="where no draw can replace it|through a global") as found:
+        predictors.samples(model, tb.Gaussian(1.0), DATA)()
+    assert "Use nn.ParameterList" in str(found[-1].message)
+
+
+def test_a_forward_with_gradients_of_its_own_leaves_no_graph():
+    @torch.enable_grad()
+    def forces(model, x):
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+    for build in (predictors.plain, predictors.samples):
+        assert not build(mlp(), tb.Gaussian(1.0), DATA, forces)().mean.requires_grad
+
+
 def test_a_frozen_base_is_not_copied():
     model, places = mlp(), []
     model[0].requires_grad_(False)
@@ -257,14 +328,6 @@ def test_gradients_reach_the_inputs_and_a_plain_networks_weights():
     found = tb.predict(model, x, tb.Gaussian(1.0), differentiable=True).mean.sum()
     wanted = [x, *model.parameters()]
     assert_same_bits(*(torch.autograd.grad(total, wanted) for total in (found, model(x).sum())))
-
-
-def test_another_network_in_forward_leaves_no_graph():
-    other = nn.Linear(3, 3)
-    for forward in (lambda m, x: m(other(x)), lambda m, x: m(torch.tensor(other(x).numpy()))):
-        mean = tb.predict(mlp(), X, tb.Gaussian(1.0), forward=forward).mean
-        assert not mean.requires_grad
-        assert_same_bits(mean, mlp()(other(X)))
 
 
 def test_a_lazy_model_gets_its_weights_as_at_any_first_call():

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from ..batches import Batch, Forward, as_batch, call_model, device_of
 from ..checks import DivergenceError, all_finite, as_count, as_seed, divergence_message
 from ..feed import Feed
-from ..layers import check_same_layers, layers_of
+from ..layers import check_same_layers, packed_layers, unpacked_layers
 from ..likelihoods import Likelihood
 from ..predicting import concatenate, join, outputs_of
 from ..prediction import GaussianMixture, Prediction, summary
@@ -285,7 +285,7 @@ class Distiller:
         history = self.history.items()
         return {
             **{name: copy.deepcopy(part.state_dict()) for name, part in self._parts().items()},
-            "layers": {name: layers_of(network) for name, network in self._networks().items()},
+            "layers": {name: packed_layers(network) for name, network in self._networks().items()},
             "steps_taken": self.steps_taken,
             "feed": dataclasses.asdict(self._feed),
             "history": {
@@ -301,10 +301,11 @@ class Distiller:
                 f"The state is not of a distiller built like this one: only one of them has "
                 f"{', '.join(difference)}."
             )
-        for name, layers in state.get("layers", {}).items():  # Release 0.1.0 kept none.
-            check_same_layers(layers, self._networks()[name], f"The saved {name}")
         try:
             self._load(state)
+            for name, packed in state.get("layers", {}).items():  # Release 0.1.0 kept none.
+                network = self._networks()[name]
+                check_same_layers(unpacked_layers(packed), network, f"The saved {name}")
         except Exception:
             self._load(before)
             raise
@@ -362,7 +363,7 @@ class Distiller:
 
     def _student_outputs(self, x: Any, batch_size: int | None, differentiable: bool) -> Tensor:
         plain = student_likelihood(self._teacher.likelihood, epistemic=False)
-        parts = outputs_of(self.student, x, self._forward, batch_size, differentiable, plain)
+        parts = outputs_of(self.student, x, plain, self._forward, batch_size, differentiable)
         return concatenate(list(parts), 0)
 
     def _student_loss(self, inputs: Any, target: Prediction) -> Tensor:

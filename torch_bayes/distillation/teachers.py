@@ -6,10 +6,11 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ..batches import Batch, Forward, call_model, device_of
+from ..checks import DivergenceError
 from ..examples import checked_targets
 from ..infinite import InfiniteNetwork
 from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import predictions_of
+from ..predicting import RepeatedPredictions
 from ..prediction import GaussianMixture, Prediction
 from ..samplers import SGFS, Sampler, SubsampledMetropolis
 from ..samples import Samples
@@ -54,7 +55,7 @@ class ChainTeacher:
             )
         self.model, self.sampler, self.scheduler = model, sampler, scheduler
         self.likelihood, self.thinning = checked_likelihood(likelihood), thinning
-        self.forward = forward
+        self.forward, self._predict = forward, RepeatedPredictions()
         self.parts = {
             "teacher": model,
             "likelihood": likelihood,
@@ -81,14 +82,18 @@ class ChainTeacher:
 
         loss = self.sampler.step(closure)
         if not math.isfinite(value := loss.item()):
-            checked_targets(batch)  # A bad row is no fault of lr.
+            try:
+                checked_targets(batch)
+            except ValueError as error:  # A bad row is no fault of lr.
+                step = self.sampler.steps_taken
+                raise DivergenceError(f"The chain has diverged by step {step}. {error}") from None
         is_draw = self.thinning.is_draw()
         if self.scheduler is not None:
             self.scheduler.step()
         return value, is_draw
 
     def predict(self, inputs: Any) -> Prediction:
-        return predictions_of(self.model, (inputs, None), self.likelihood, self.forward)[0]
+        return self._predict(self.model, (inputs, None), self.likelihood, self.forward)
 
     def _check(self, batch: Batch) -> None:
         stage = Stage(self.model)

@@ -3,18 +3,16 @@
 import copy
 import hashlib
 import math
-import random
 import warnings
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from ..digests import defining_parts, digest
-from ..randomness import keeping_other_generators, seeded
+from .reading import digest_of_items, outline
 from .template import Template
 
 _ITEMS_A_BLOCK = 256
@@ -32,7 +30,8 @@ class Identity:
     def __init__(self, settings: dict[str, Any], data: Any, template: Template) -> None:
         self._settings, self._data, self._schedule = settings, data, _Schedule(template)
         self._digests = {name: digest(value) for name, value in settings.items()}
-        self._digests["data"], self._items = digest(_outline(data)), _digest_of_items(data)
+        self._digests["data"], self._items = digest(outline(data)), digest_of_items(data)
+        self.origin = digest([self._digests, self._items])
 
     def state_at(self, step: int) -> dict[str, Any]:
         return {"digests": self._digests, "items": self._items, "rates": self._schedule.at(step)}
@@ -44,7 +43,7 @@ class Identity:
             return self._differences_in_format_1(saved)
         changed = [name for name, own in self._digests.items() if own != saved["digests"][name]]
         # A dataset with a random generator of its own gives other items at each reading.
-        if self._items != saved["items"] and self._items == _digest_of_items(self._data):
+        if self._items != saved["items"] and self._items == digest_of_items(self._data):
             changed.append("data")
         return list(dict.fromkeys(changed)) or _scheduler_unless_close(rates, saved["rates"])
 
@@ -102,48 +101,6 @@ class _Schedule:
 def _scheduler_unless_close(now: list[float], then: list[float]) -> list[str]:
     pairs = zip(now, then, strict=True)
     return [] if all(math.isclose(*pair, rel_tol=1e-9) for pair in pairs) else ["scheduler"]
-
-
-def _outline(data: Any) -> Any:
-    """The data themselves; or how a loader goes through them. A stream counts by its class."""
-    if not isinstance(data, DataLoader):
-        return list(data) if isinstance(data, Sequence) else data
-    order = getattr(data.batch_sampler, "sampler", data.sampler)
-    picks = [getattr(order, name, None) for name in ("indices", "weights", "num_samples")]
-    tensors = data.dataset.tensors if type(data.dataset) is TensorDataset else None
-    return [data.batch_size, data.drop_last, order, picks, tensors]
-
-
-def _digest_of_items(data: Any) -> int | None:
-    """One pass over a loader's dataset, with its workers."""
-    if not isinstance(data, DataLoader) or not isinstance(dataset := data.dataset, Sized):
-        return None
-    if type(data.dataset) in (TensorDataset,) or isinstance(dataset, IterableDataset):
-        return len(dataset)
-    names = ("num_workers", "worker_init_fn", "multiprocessing_context")
-    with seeded("items"):
-        blocks = DataLoader(_Blocks(dataset), None, **{n: getattr(data, n) for n in names})
-        return digest(list(blocks))
-
-
-class _Blocks(Dataset[int]):
-    """The digest of each block of a dataset's items, whose augmentations are seeded."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset, self.starts = dataset, range(0, len(dataset), _ITEMS_A_BLOCK)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, block: int) -> int:
-        rows = range(len(self.dataset))[self.starts[block] :][:_ITEMS_A_BLOCK]
-        with seeded("items", block), keeping_other_generators():
-            random.seed(block)
-            np.random.seed(block)
-            try:
-                return digest([digest(self.dataset[row]) for row in rows])
-            except (IndexError, KeyError, TypeError):  # Its sampler gives keys of another kind.
-                return len(rows)
 
 
 def _outline_in_format_1(data: Any) -> Any:

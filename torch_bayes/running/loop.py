@@ -14,7 +14,6 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..checks import DivergenceError, divergence_message
-from ..digests import digest
 from ..feed import Feed
 from ..randomness import seeded
 from ..samples import Samples
@@ -78,7 +77,8 @@ class Loop:
         if end == draw:
             reports = chains.reports([c for c in range(chains.count) if c not in self.diverged])
             if reports:
-                self.samples.record(chains.stacks, reports, end, digest(["tb.sample", self.seed]))
+                origin = self.seed % 2**56 if self.identity is None else self.identity.origin
+                self.samples.record(chains.stacks, reports, end, origin)
         return end - start
 
     def _drop_diverged(self) -> None:

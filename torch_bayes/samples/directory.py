@@ -98,8 +98,9 @@ class DirectoryStore:
                     if thorough:
                         self._clear_up(chain)
             if thorough:  # Release 0.1.0 kept no journal, and a killed writer's may lack a draw.
-                numbers = {draw.number for draw in known} - held(journal.read())
-                journal.enter(sorted(numbers), added=True)
+                listed = held(journal.read())
+                journal.enter(sorted({draw.number for draw in known} - listed), added=True)
+                journal.enter(() if known else sorted(listed), added=False)  # It was emptied.
                 self._claimed_before.add(chain)
             yield
 

@@ -181,6 +181,19 @@ class Ledger:
             heapq.heappush(self._gaps[chain], _gap(self.chains[chain], place))
 
 
+def check_of_one_run(draws: Iterable[Draw], source: object) -> None:
+    """Each chain's draws must come from one run, and follow each other."""
+    ledger = Ledger(draws)
+    for chain, own in ledger.chains.items():
+        runs = {(draw.run, draw.origin) for draw in own if draw.run}
+        if len(runs) > 1 or any(b.start < a.end * (1 - 1e-9) for a, b in itertools.pairwise(own)):
+            raise ValueError(
+                f"In {source}, the draws of chain {chain} do not follow each other: some are from "
+                "another run, or are damaged. Give each run a directory, and merge them with "
+                "tb.Samples.merge."
+            )
+
+
 def _place(draws: list[Draw], number: int) -> int:
     return bisect.bisect_left(draws, number, key=lambda draw: draw.number)
 

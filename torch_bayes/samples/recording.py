@@ -20,7 +20,7 @@ from . import stores
 from .archive import Archive
 from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching
 from .directory import DirectoryStore
-from .ledger import Draw
+from .ledger import Draw, check_of_one_run
 from .snapshots import Snapshot, stored_likelihood
 from .source import Digests, Source
 
@@ -159,7 +159,9 @@ class Recorder:
         on_host = {name: stacks.get(name, tensor).detach().cpu() for name, tensor in live.items()}
         for chain, (run, weight, statistics, precisions) in reports.items():
             snapshot = {name: t[chain] if name in stacks else t for name, t in on_host.items()}
-            draw = self._archive.ledger.next_draw(chain, weight, step, run, origin)
+            last = self._archive.ledger.last_collected(chain)  # It may be from release 0.1.0.
+            own = origin if last is None else last.origin
+            draw = self._archive.ledger.next_draw(chain, weight, step, run, own)
             draw = draw._replace(statistics=json.dumps(statistics))
             self._archive.write(draw, snapshot | precisions, description)
 
@@ -237,6 +239,9 @@ class Recorder:
                     continue
                 checked = description
             draws.append(draw)
+        dropped = {chain: store.dropped(chain) for chain in {draw.chain for draw in draws}}
+        # A writer that is resuming replaces draws while they are being listed.
+        check_of_one_run((d for d in draws if d.number not in dropped[d.chain]), store.directory)
         # A run that is killed between a write and a deletion leaves one too many.
         if self.max_samples is not None and len(draws) > self.max_samples + 1:
             raise ValueError(

@@ -11,9 +11,9 @@ from torch import nn
 from ..batches import NO_INPUTS, Forward, batches, device_of, tensors_in
 from ..checks import DivergenceError, all_finite, as_real, divergence_message
 from ..digests import digest, digest_of_rows
-from ..layers import check_same_layers, layers_of
+from ..layers import check_same_layers, packed_layers, unpacked_layers
 from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import join, predictions_of
+from ..predicting import RepeatedPredictions, join
 from ..prediction import Prediction, summary
 from ..wrappers import unwrapped
 from .archive import BOOKKEEPING
@@ -103,7 +103,7 @@ class RunningAverage:
 
     def state_dict(self) -> dict[str, Any]:
         """The sums so far, to be saved beside the model's and the sampler's state."""
-        own = {"last_steps": dict(self._last_steps), "layers": layers_of(self.model)}
+        own = {"last_steps": dict(self._last_steps), "layers": packed_layers(self.model)}
         return self._so_far().state_dict() | own | {"inputs": self._digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -128,7 +128,7 @@ class RunningAverage:
                     "draws would be mixed with it row by row. Build it on the same inputs."
                 )
             if "layers" in state:
-                check_same_layers(state["layers"], self.model, "The saved average")
+                check_same_layers(unpacked_layers(state["layers"]), self.model, "The saved average")
         self._average, self._last_steps = average, dict(state["last_steps"])
 
     @functools.cached_property
@@ -139,9 +139,12 @@ class RunningAverage:
             [digest_of_rows(t for t in own if t is not None and t.ndim) for own in columns]
         )
 
+    @functools.cached_property
+    def _predict(self) -> RepeatedPredictions:
+        return RepeatedPredictions()
+
     def _predict_now(self) -> Prediction:
-        own = unwrapped(self.model), self._batches, self.likelihood, self.forward
-        return join(predictions_of(*own, checked=not len(self)))
+        return self._predict(unwrapped(self.model), self._batches, self.likelihood, self.forward)
 
     def _add(self, weight: float, step: int | None) -> None:
         prediction = self._predict_now()

@@ -118,7 +118,7 @@ class Samples(Recorder):
         # One that is passed counts as given, even if it is our own object: no draw's noise is used.
         given = None if likelihood is None else checked_likelihood(likelihood)
         parts: list[Prediction] = []
-        for inputs in inputs_of(x, self.model, batch_size, differentiable):
+        for inputs in inputs_of(x, self.model, batch_size):
             average = Average(expected=len(view.draws))
             for row, weight in enumerate(view.weights):
                 snapshot, is_first = view.read_or_neighbour(row), not (parts or row)
@@ -136,7 +136,7 @@ class Samples(Recorder):
     ) -> Tensor:
         """The network's outputs under each draw, in eval mode: (draw, n, …)."""
         view, stage, parts = self._view(), self._stage(forward, differentiable), []
-        for inputs in inputs_of(x, self.model, batch_size, differentiable):
+        for inputs in inputs_of(x, self.model, batch_size):
             outputs = []
             for draw in view.draws:
                 outputs.append(stage.output(view.read(draw), inputs))
@@ -215,16 +215,16 @@ class Samples(Recorder):
         statistics = {tensor for layer in layers for tensor in batch_norm.statistics_of(layer)}
         names = [name for name, tensor in self._source.tensors().items() if tensor in statistics]
 
-        def estimated(own: Source) -> tuple[Tensor, Snapshot]:
+        def estimated(own: Source) -> Snapshot:
             with batch_norm.estimating(batch_norm.layers_of(own.model)):
-                for inputs in inputs_of(data, self.model, batch_size, differentiable=False):
-                    output = call_model(own.model, inputs, forward or self.forward)
+                for inputs in inputs_of(data, self.model, batch_size):
+                    call_model(own.model, inputs, forward or self.forward)
             members = own.members()
-            return output, {name: members[name] for name in names}
+            return {name: members[name] for name in names}
 
         with self._empty_copy(directory).filling() as result:
             for draw in view.draws:
-                found = stage.run(snapshot := read(draw), estimated)[1]
+                found = stage.run(snapshot := read(draw), estimated)
                 if not all_finite(found.values()):
                     raise ValueError(
                         "The statistics hold NaN or infinity: check that the data do not."

@@ -33,7 +33,7 @@ class DrawStage:
         return self._stage.run(function, values)
 
     def output(self, snapshot: Snapshot, inputs: Any) -> Tensor:
-        return self.run(snapshot, lambda own: call_model(own.model, inputs, self._forward))
+        return self.run(snapshot, lambda own: self._output(own, inputs))
 
     def predict(
         self, snapshot: Snapshot, inputs: Any, likelihood: Likelihood | None, *, checked: bool
@@ -41,7 +41,7 @@ class DrawStage:
         """Under ``likelihood`` as it is, or else under the source's with the draw's own noise."""
 
         def both(own: Source) -> tuple[Tensor, Prediction]:
-            output = call_model(own.model, inputs, self._forward)
+            output = self._output(own, inputs)
             return output, checked_likelihood(own.likelihood).predictive(output)
 
         if likelihood is None:
@@ -55,3 +55,9 @@ class DrawStage:
             used = checked_likelihood(source.likelihood if likelihood is None else likelihood)
             check_outputs(used, output, source.model, lambda: self.output(snapshot, inputs))
         return prediction
+
+    def _output(self, own: Source, inputs: Any) -> Tensor:
+        output = call_model(own.model, inputs, self._forward)
+        return (
+            output if self._differentiable else output.detach()
+        )  # It may enable gradients itself.

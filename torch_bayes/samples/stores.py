@@ -9,7 +9,7 @@ import torch
 
 from .. import files
 from ..checks import check_fits
-from .ledger import Draw
+from .ledger import Draw, check_of_one_run
 from .snapshots import PRIOR, Snapshot
 
 Description = dict[str, Any]
@@ -126,6 +126,8 @@ def open_saved(path: files.PathLike) -> tuple[list[Draw], Reader, Description]:
         if not rows or len({draw[:2] for draw in rows}) < len(records):
             raise files.damaged(path, "its header lists a draw twice, or none")
         description, stacks = description_in(file, rows, [len(rows)]), file.tensors()
+
+    check_of_one_run(rows, path)
 
     def read(draw: Draw) -> Snapshot:
         own = [name for name in stacks if not name.startswith(PRIOR)]
