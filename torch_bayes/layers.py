@@ -84,7 +84,9 @@ def _record(layer: nn.Module) -> dict[str, Any]:
 
 def _kind(layer: nn.Module) -> str:
     """The nearest of torch's classes or ours. Users may rename their own."""
-    for kind in type(layer).__mro__:
+    is_script = isinstance(layer, torch.jit.ScriptModule)
+    own = getattr(nn, str(layer.original_name), nn.Module) if is_script else type(layer)
+    for kind in own.__mro__:
         name, home = kind.__name__, kind.__module__
         if kind is nn.Module:
             break

@@ -39,3 +39,12 @@ def keeping_other_generators() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def all_seeded(*key: int | str) -> Iterator[None]:
+    """``seeded``, for Python's and NumPy's generators too."""
+    with seeded(*key), keeping_other_generators():
+        random.seed(seed := keyed_seed(*key) % 2**32)
+        np.random.seed(seed)
+        yield

@@ -1,5 +1,6 @@
 """Lines targets up with outputs, so that nothing is ever broadcast by accident."""
 
+import math
 import warnings
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 IGNORED = -100
 """The class label that counts for nothing, as in ``torch.nn.functional.cross_entropy``."""
+
+_NATS_BEYOND_LUCK = 12  # A likelihood ratio of 160,000.
 
 AXIS_FIX = "Move them there with forward=lambda model, x: model(x).movedim(1, -1)."
 SHIFT_FIX = "Shift them yourself: torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)."
@@ -88,9 +91,9 @@ def warn_if_unshifted(log_probs: Tensor, labels: Tensor) -> None:
     pairs = log_probs.detach()[:, :-1].take_along_dim(
         torch.stack([own, later], -1).clamp(min=0), -1
     )
-    gains = pairs.diff()[..., 0][(own != later) & (own != IGNORED) & (later != IGNORED)]
-    # By over a nat a token, and at more tokens than chance allows by three standard deviations.
-    if gains.mean() > 1 and gains.sign().sum() > 3 * len(gains) ** 0.5:
+    pairs = pairs[(own != later) & (own != IGNORED) & (later != IGNORED)]
+    over_own, over_chance = pairs[:, 1] - pairs[:, 0], pairs[:, 1] + math.log(log_probs.shape[-1])
+    if over_own.mean() > 1 and min(over_own.sum(), over_chance.sum()) > _NATS_BEYOND_LUCK:
         warnings.warn(
             "Each position predicts the label of the next position far better than its own, as "
             f"when a language model gets labels=input_ids, which nothing here shifts. "

@@ -286,6 +286,16 @@ def test_another_schedule_is_named(kind, tmp_path):
     assert_same_bits(run(factors, 6).stack(), run(factors, 6, None).stack())
 
 
+def test_a_random_schedule_resumes(tmp_path):
+    for steps in (3, 6):
+        samples = sample(
+            tmp_path,
+            steps=steps,
+            scheduler=lambda s: LambdaLR(s, lambda t: 1 - t * random.random() / 9),
+        )
+    assert len(samples) == 6
+
+
 def test_an_average_resumes_on_the_same_inputs_alone():
     def average(x, **options):
         return tb.RunningAverage(mlp(), x, tb.Categorical(), **options)

@@ -12,6 +12,7 @@ from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, TensorDataset
 
 from ..digests import defining_parts, digest
+from ..randomness import all_seeded
 from .reading import digest_of_items, outline
 from .template import Template
 
@@ -28,7 +29,8 @@ class Identity:
     """
 
     def __init__(self, settings: dict[str, Any], data: Any, template: Template) -> None:
-        self._settings, self._data, self._schedule = settings, data, _Schedule(template)
+        self._settings, self._data = settings, data
+        self._template, self._schedule = template, _Schedule(template, seed=0)
         self._digests = {name: digest(value) for name, value in settings.items()}
         self._digests["data"], self._items = digest(outline(data)), digest_of_items(data)
         self.origin = digest([self._digests, self._items])
@@ -38,16 +40,22 @@ class Identity:
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
         """From the run of a checkpoint."""
-        rates = self._schedule.at(saved["chains"]["steps_taken"])
+        rates = self._schedule.at(step := saved["chains"]["steps_taken"])
         if "rates" not in saved:
-            return self._differences_in_format_1(saved)
+            return self._differences_in_format_1(saved, step)
         changed = [name for name, own in self._digests.items() if own != saved["digests"][name]]
         # A dataset with a random generator of its own gives other items at each reading.
         if self._items != saved["items"] and self._items == digest_of_items(self._data):
             changed.append("data")
-        return list(dict.fromkeys(changed)) or _scheduler_unless_close(rates, saved["rates"])
+        return list(dict.fromkeys(changed)) or self._scheduler_unless(rates, saved["rates"], step)
 
-    def _differences_in_format_1(self, saved: dict[str, Any]) -> list[str]:
+    def _scheduler_unless(self, now: list[float], then: list[float], step: int) -> list[str]:
+        if _are_close(now, then):
+            return []
+        is_random = not _are_close(self._schedule.at(step), _Schedule(self._template, 1).at(step))
+        return [] if is_random else ["scheduler"]
+
+    def _differences_in_format_1(self, saved: dict[str, Any], step: int) -> list[str]:
         """It holds digests of a sample of the values, and the schedule's last rates alone."""
         own = self._settings | {"data": _outline_in_format_1(self._data)}
         if changed := [n for n in own if _digest_in_format_1(own[n]) != saved["digests"][n]]:
@@ -56,7 +64,7 @@ class Identity:
             return []
         sampler = saved["chains"]["sampler"]
         groups = (sampler[0] if isinstance(sampler, list) else sampler)["param_groups"]
-        return _scheduler_unless_close(rates, [float(group["lr"]) for group in groups])
+        return self._scheduler_unless(rates, [float(group["lr"]) for group in groups], step)
 
 
 def structure_of(model: nn.Module) -> list[Any]:
@@ -67,18 +75,19 @@ def structure_of(model: nn.Module) -> list[Any]:
 class _Schedule:
     """Steps a scheduler of its own, since no state dict holds a ``LambdaLR``'s function."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, seed: int) -> None:
         params = (param for group in template.sampler.param_groups for param in group["params"])
         sampler = copy.deepcopy(template.sampler, {id(param): param.detach() for param in params})
         for group in sampler.param_groups if not template.is_exact else ():
             group["lr"] = float(group["lr"])  # As the chains have it.
-        self._scheduler, self._step = template.schedule(sampler), 0
+        with all_seeded("schedule", seed):
+            self._scheduler, self._step, self._seed = template.schedule(sampler), 0, seed
         self._groups = [] if self._scheduler is None else sampler.param_groups
         self._sums = [0.0, 0.0]
 
     def at(self, step: int) -> list[float]:
         """Sums over the settings so far. Unlike a hash, they allow for another machine's cosine."""
-        with warnings.catch_warnings():  # It sees no call of step().
+        with all_seeded("schedule", self._seed), warnings.catch_warnings():  # It sees no step().
             warnings.filterwarnings("ignore", ".*before `optimizer.step")
             while self._scheduler is not None and self._step < step:
                 self._add_settings()
@@ -98,9 +107,8 @@ class _Schedule:
             )
 
 
-def _scheduler_unless_close(now: list[float], then: list[float]) -> list[str]:
-    pairs = zip(now, then, strict=True)
-    return [] if all(math.isclose(*pair, rel_tol=1e-9) for pair in pairs) else ["scheduler"]
+def _are_close(now: list[float], then: list[float]) -> bool:
+    return all(math.isclose(*pair, rel_tol=1e-9) for pair in zip(now, then, strict=True))
 
 
 def _outline_in_format_1(data: Any) -> Any:

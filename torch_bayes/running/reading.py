@@ -1,11 +1,9 @@
 """Reads every value of a run's data, in whichever form they come, for a digest."""
 
 import itertools
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -19,7 +17,7 @@ from ..batches import batches
 from ..digests import digest
 from ..examples import targets_of
 from ..fingerprint import Fingerprint
-from ..randomness import keeping_other_generators, seeded
+from ..randomness import all_seeded
 from .counting import rows_of, tensors_behind
 from .minibatches import is_stored
 
@@ -43,8 +41,7 @@ def digest_of_items(data: Any) -> int | None:
         return None
     if isinstance(data, DataLoader) and (behind := tensors_behind(data)) is not None:
         return digest(behind)
-    with seeded("items"), keeping_other_generators():
-        _seed_others(0)
+    with all_seeded("items"):
         if not isinstance(data, DataLoader) or (rows := _rows(data)) is None:
             return _whatever_their_order(data)
         names = ("num_workers", "worker_init_fn", "multiprocessing_context")
@@ -64,8 +61,7 @@ class _Digests(Dataset[int]):
 
     def __getitem__(self, index: int) -> int:
         rows = [int(row) for row in self.rows[index * self.size : (index + 1) * self.size]]
-        with seeded("items", index):  # So that augmentations repeat, with any number of workers.
-            _seed_others(index)
+        with all_seeded("items", index):  # So that augmentations repeat, with any workers.
             fetch = getattr(self.dataset, "__getitems__", None)
             try:
                 items = fetch(rows) if fetch else [self.dataset[row] for row in rows]
@@ -97,8 +93,3 @@ def _length(data: Any) -> int | None:
         return len(data)
     except TypeError:
         return None
-
-
-def _seed_others(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
