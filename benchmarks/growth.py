@@ -4,6 +4,7 @@ Also the time that a digest takes for a gigabyte, and the memory that intervals 
 """
 
 import argparse
+import gc
 import resource
 import tempfile
 import time
@@ -101,6 +102,7 @@ JOBS["tensors"] = (tensors, 500)
 
 def seconds(job):
     """Of this process's CPU, which leaves out the wait for a disk."""
+    gc.collect()  # And never meanwhile: only the larger jobs would meet a full collection.
     started = time.process_time()
     job()
     return time.process_time() - started
@@ -131,6 +133,7 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="*", help=f"some of {', '.join(JOBS)} (default: all)")
     chosen = parser.parse_args().jobs
     torch.set_num_threads(1)
+    gc.disable()
     warnings.filterwarnings("ignore", "The hyperparameters have not converged")
     if not chosen:
         interval_memory()

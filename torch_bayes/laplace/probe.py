@@ -244,7 +244,7 @@ def _expected(block: Block, jacobian: Jacobian, trace: Trace) -> Tensor:
     rows = []
     for row in range(2):
         zeros = {name: jacobian.grads.new_zeros(shape) for name, shape in block.shapes.items()}
-        reached = {name: pair[row] for name, pair in trace.gradients.items()}
+        reached = {name: trace.gradients[name][row] for name in zeros if name in trace.gradients}
         rows.append(block.join(zeros | reached))
     return torch.stack(rows)
 
