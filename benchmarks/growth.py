@@ -1,6 +1,6 @@
 """How costs grow: each job at one size and at ten times that size. Linear growth gives about 10.
 
-Also the time that a digest takes for a gigabyte, and the memory that intervals take.
+Also a digest's time for a gigabyte, the guards' share of a step, and the memory of intervals.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import gc
 import resource
 import tempfile
 import time
+import timeit
 import warnings
 from pathlib import Path
 
@@ -128,6 +129,25 @@ def digest_time():
     print(f"A digest of {data.nbytes / 1e9:.0f} GB: {best:.3f} s")
 
 
+def guards_time():
+    """All that the guards do at each step, beside that step."""
+    layers = [nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10)]
+    model, x, y = nn.Sequential(*layers), torch.randn(100, 784), torch.randint(10, (100,))
+    sampler, likelihood, output = sgld(model.parameters()), tb.Categorical(), model(x)
+
+    def step():
+        sampler.zero_grad()
+        likelihood.loss(model(x), y).backward()
+        sampler.step()
+
+    def guards():
+        tb.likelihoods._warn_if_squashed(output, "Categorical")
+        sampler._look(sampler._gradients)
+
+    whole, own = (min(timeit.repeat(job, number=200, repeat=5)) / 200 for job in (step, guards))
+    print(f"Guards: {own * 1e6:.1f} µs of a step of {whole * 1e6:.0f} µs, {own / whole:.2%}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"some of {', '.join(JOBS)} (default: all)")
@@ -138,6 +158,7 @@ if __name__ == "__main__":
     if not chosen:
         interval_memory()
         digest_time()
+        guards_time()
     print("| Job | Size | Seconds | At ten times | Ratio |\n|---|---|---|---|---|")
     for jobs, size in map(JOBS.get, chosen or JOBS):
         timings(jobs, size // 10)  # Imports and compiles what the jobs need.

@@ -16,8 +16,6 @@ from ..randomness import all_seeded
 from .reading import digest_of_items, outline
 from .template import Template
 
-_ITEMS_A_BLOCK = 256
-
 
 class Identity:
     """All that must stay the same for a run to resume.
