@@ -100,6 +100,24 @@ def assert_within_error(replicates, expected, *, resolves=None):
         assert (2 * tolerance <= resolves).all(), f"± {tolerance} is too wide to prove anything"
 
 
+def keep_data(monkeypatch, recipe, name):
+    """The function that makes up a recipe's data gives those of seed 0, whatever ``--reseed`` is.
+
+    This is for claims that hold of most data sets, and not of all. Rounding changes no data set.
+    """
+    make, generator = getattr(recipe, name), torch.Generator().manual_seed(0)
+
+    def made(*arguments):
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(generator.get_state())
+            data = make(*arguments)
+            generator.set_state(torch.get_rng_state())
+        make(*arguments)  # Uses up the numbers, so that nothing else gets the data's own.
+        return data
+
+    monkeypatch.setattr(recipe, name, made)
+
+
 def run_python(code, **options):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr

@@ -48,10 +48,10 @@ def test_the_suggested_lr_heats_a_chain_by_the_tolerance(momentum, batch_size, t
     model, y = nn.Linear(1, 1, bias=False), torch.tensor([-1.0, 1.0] * 50)
     options = {"batch_size": batch_size, "momentum": momentum, "tolerance": tolerance}
     lr = tb.suggest_lr(model, tb.Gaussian(1.0), (torch.ones(100, 1), y), **options)
-    theta, settings = nn.Parameter(torch.zeros(10_000)), {"num_data": 100, "weight_decay": 0}
+    theta, settings = nn.Parameter(torch.zeros(14_000)), {"num_data": 100, "weight_decay": 0}
     sampler = tb.SGHMC([theta], lr, **settings) if momentum else tb.SGLD([theta], lr, **settings)
     for _ in range(400):
-        theta.grad = theta.detach() + torch.randn(10_000) / batch_size**0.5
+        theta.grad = theta.detach() + torch.randn_like(theta) / batch_size**0.5
         sampler.step()
     assert_within_error(100 * theta**2, 1 + tolerance, resolves=0.2)
 

@@ -25,6 +25,7 @@ def test_watching_changes_nothing_in_the_run():
     assert_same_bits(run(True), run(False))
 
 
+@pytest.mark.chaotic
 def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     # With inputs of zero the data say nothing, so the target is the prior.
     model = nn.Sequential(nn.Linear(1, 500, bias=False), nn.Linear(500, 1, bias=False))
@@ -34,7 +35,7 @@ def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     sampler = tb.SGHMC(groups, 0.02, num_data=10, weight_decay=0, seed=0)
     monitor = tb.Monitor(model, tb.Gaussian(1.0), data, prior=prior)
     with monitor.watch(sampler, burn_in=2000, every=100):
-        for _ in range(6000):
+        for _ in range(14_000):
             for param in model.parameters():
                 param.grad = param.detach().sign() / 10
             sampler.step()
@@ -42,11 +43,13 @@ def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     for kind in ("kinetic", "configurational"):
         values = torch.tensor([list(getattr(reading, kind).values()) for reading in late])
         # Readings of θ that lie close in time are correlated, so they go in fours.
-        assert_within_error(values.view(5, 4, 2).mean(1), torch.tensor([1, 0.5]))
+        assert_within_error(values.view(25, 4, 2).mean(1), torch.tensor([1, 0.5]))
     verdict = tb.diagnose(monitor)
-    low, high = verdict.figures.temperatures["kinetic"]["cool"].expected
-    assert (high - low) / 2 == pytest.approx(2.58 * 0.5 * (2 / 500 / 32) ** 0.5, rel=0.5)
-    assert "Kinetic temperature of cool: 0.5" in f"{verdict}".replace("0.49", "0.50")
+    cool = verdict.figures.temperatures["kinetic"]["cool"]
+    (low, high), error = cool.expected, 0.5 * (2 / 500 / 96) ** 0.5
+    assert (high - low) / 2 == pytest.approx(2.58 * error, rel=0.5)
+    assert cool.estimate == pytest.approx(0.5, abs=4.5 * error)
+    assert f"Kinetic temperature of cool: {cool.estimate:.3g}." in f"{verdict}"
 
     panels = tb.plot_traces(verdict, ax=Figure().subplots(3))
     assert list(panels[1].lines[0].get_ydata()) == [r.weight_norm for r in monitor.readings[0]]

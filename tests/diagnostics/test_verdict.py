@@ -56,6 +56,7 @@ RIGHT = {
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("case", RIGHT)
+@pytest.mark.chaotic
 def test_a_right_run_is_called_good(case, seed):
     verdict = judged(seed, chains=3, readings=120, **RIGHT[case])
     assert verdict.status == "good", verdict
@@ -74,12 +75,14 @@ FAULTS = {
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.chaotic
 def test_a_planted_fault_is_named_first(fault, seed):
     verdict = judged(seed, **FAULTS[fault])
     assert (verdict.status, kinds(verdict)[0]) == ("bad", fault.partition(",")[0]), verdict
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.chaotic
 def test_the_heat_is_measured_and_the_advice_cures_it(seed):
     text = judged(seed, lr=0.05, rows=100, readings=50).findings[0].text
     times, lr = re.search(r"about ([\d.]+) times too hot: lower lr to ([\d.e-]+) ", text).groups()
@@ -100,6 +103,7 @@ def test_the_heat_is_measured_and_the_advice_cures_it(seed):
         ("temperature", {"informative": 2, "readings": 60}),
     ],
 )
+@pytest.mark.chaotic
 def test_too_little_evidence_is_neither_good_nor_bad(doubt, changes, seed):
     verdict = judged(seed, **changes)
     assert verdict.status == "unsure", verdict
@@ -107,6 +111,7 @@ def test_too_little_evidence_is_neither_good_nor_bad(doubt, changes, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.chaotic
 def test_a_loss_of_the_wrong_scale_is_never_good_though_the_momenta_are_right(seed):
     verdict = judged(seed, spoil=lambda weight: weight.grad.mul_(0.5), monitored=5, readings=60)
     assert {"temperature", "hot"} & set(kinds(verdict)), verdict
@@ -138,6 +143,7 @@ class Folded(nn.Linear):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.chaotic
 def test_chains_in_different_modes_disagree(seed):
     torch.manual_seed(seed)
     model, data = Folded(1, 1, bias=False), (0.1 * torch.randn(200, 1), 4 + torch.randn(200))
@@ -155,6 +161,7 @@ def test_chains_in_different_modes_disagree(seed):
 @pytest.mark.filterwarnings("ignore:Chain .* trajectories diverged")
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.chaotic
 def test_hmc_on_a_network_with_gibbs_steps_is_good_though_its_weights_disagree(seed):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))

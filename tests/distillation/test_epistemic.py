@@ -122,6 +122,7 @@ def test_the_shares_do_not_bend_the_prediction(likelihood, shape):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("draws", [1, 2])
+@pytest.mark.chaotic
 def test_the_mutual_information_of_three_draws_is_learnt_from_fewer(draws):
     outputs, samples = three_draws(tb.Categorical(), (3,))
     student, steps = Constant(torch.zeros(4).double()), 6000
@@ -191,6 +192,7 @@ def test_gaussian_posteriors_teach_their_mutual_information(posterior):
 
 
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_a_running_chain_teaches_the_linear_models_variance():
     (data, expected), teacher, student, steps = linear_problem(), nn.Linear(1, 1), Table(3), 6000
     optimizer = torch.optim.Adam(student.parameters(), 0.01)

@@ -14,10 +14,11 @@ GRID = torch.tensor([[-5.0], [-2.5], [0.0], [2.5], [5.0]])
 def student_parts(outputs, steps):
     layers = nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
     student = nn.Sequential(*layers)
-    optimizer = torch.optim.Adam(student.parameters(), 0.005)
+    optimizer = torch.optim.Adam(student.parameters(), 0.005, fused=True)
     return student, optimizer, LinearLR(optimizer, 1.0, 0.0, steps)
 
 
+@pytest.mark.chaotic
 def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     x = torch.linspace(-1, 1, 10).unsqueeze(1)
     y = 0.5 * x + 0.5 * torch.randn(10, 1)
@@ -27,7 +28,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     variance = 0.25 + (grid @ covariance * grid).sum(1, keepdim=True)
     assert variance[0] > 5 * variance[2]
 
-    teacher, steps = nn.Linear(1, 1), 8000
+    teacher, steps = nn.Linear(1, 1), 5000
     student, optimizer, scheduler = student_parts(2, steps)
     distiller = tb.Distiller(
         teacher,
@@ -47,6 +48,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     assert_close(prediction.variance, variance, rtol=error * 2**0.5, atol=0)
 
 
+@pytest.mark.chaotic
 def test_the_student_learns_a_logistic_posterior_found_by_quadrature():
     x, y = torch.tensor([[-1.0], [0.5], [1.0]]), torch.tensor([0, 1, 1])
     slopes = torch.linspace(-10, 10, 2001)
@@ -58,7 +60,7 @@ def test_the_student_learns_a_logistic_posterior_found_by_quadrature():
     tolerance = 4.5 * spread / 1000**0.5
     assert (curves[:, posterior.argmax()] - expected).abs().max() > 2 * tolerance  # The mode fails.
 
-    teacher, steps = nn.Linear(1, 1, bias=False), 8000
+    teacher, steps = nn.Linear(1, 1, bias=False), 5000
     student, optimizer, scheduler = student_parts(1, steps)
     distiller = tb.Distiller(
         teacher,

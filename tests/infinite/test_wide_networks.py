@@ -146,6 +146,7 @@ def test_the_evidence_of_wide_networks_is_that_of_the_process():
 
 
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_hmc_on_finite_networks_approaches_the_process():
     (x, y, likelihood), new = small_problem(), torch.linspace(-1.5, 1.5, 7).unsqueeze(1)
     exact = tb.InfiniteNetwork(Network(1).prior()).fit((x, y), likelihood).predict(new)

@@ -21,7 +21,7 @@ def network(*widths, activation=nn.Tanh):
 
 
 def wave(count, scale=1.0):
-    x = 6 * torch.rand(count, 1) - 3
+    x = torch.linspace(-3, 3, count).unsqueeze(1)  # Random points would leave gaps by chance.
     return x, scale * ((2 * x).sin() + 0.1 * torch.randn(count, 1))
 
 
@@ -36,6 +36,7 @@ def assert_learnt_the_wave(laplace, count, scale=1.0, noise=0.1):
 @pytest.mark.parametrize(
     ("activation", "guess", "scale"), [(nn.Tanh, 100, 1), (nn.ReLU, 1e-4, 1), (nn.Tanh, 1, 1000)]
 )
+@pytest.mark.chaotic
 def test_a_hundred_points_and_a_poor_guess_of_the_noise(activation, guess, scale):
     model, likelihood = network(1, 30, 1, activation=activation), tb.Gaussian(guess)
     laplace = tb.train_with_evidence(model, likelihood, wave(100, scale))
@@ -52,6 +53,7 @@ def test_a_hundred_points_and_a_poor_guess_of_the_noise(activation, guess, scale
 @pytest.mark.parametrize(
     ("scales", "offset"), [([1e-6, 1e-6], 0), ([1, 1], 3000), ([0.01, 1000], 0)]
 )
+@pytest.mark.chaotic
 def test_targets_on_any_scale(structure, count, steps, scales, offset):
     x, scales = 4 * torch.rand(count, 1) - 2, torch.tensor(scales)
     y = (torch.cat([(2 * x).sin(), x**2], 1) + 0.1 * torch.randn(count, 2)) * scales + offset
@@ -62,6 +64,7 @@ def test_targets_on_any_scale(structure, count, steps, scales, offset):
     assert (laplace.likelihood.std / scales).tolist() == pytest.approx([0.1, 0.1], rel=4.5 * error)
 
 
+@pytest.mark.chaotic
 def test_a_failed_or_interpolating_run_warns():
     x, y = wave(40)
     with pytest.warns(match="worse than the targets' mean"):
@@ -78,6 +81,7 @@ def test_a_failed_or_interpolating_run_warns():
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
 @pytest.mark.parametrize(("count", "structure"), [(100, "gram"), (3000, "kron")])
+@pytest.mark.chaotic
 def test_wider_networks(seed, activation, count, structure):
     torch.manual_seed(seed)
     model = network(1, 64, 64, 1, activation=activation)
@@ -91,6 +95,8 @@ def test_wider_networks(seed, activation, count, structure):
     assert_learnt_the_wave(laplace, count, noise=0.1 * (left / divisor) ** 0.5)
 
 
+@pytest.mark.chaotic
+@pytest.mark.usefixtures("_digits_read_once")
 def test_minibatches_of_digits():
     train, test = (mnist_data.Digits(x / 255, y) for x, y in mnist_data.read_bundled())
     loader, model = DataLoader(TensorDataset(*train), 50, shuffle=True), network(784, 30, 10)
@@ -100,6 +106,7 @@ def test_minibatches_of_digits():
     assert 5 < laplace.prior_precision["0.weight"] < 500
 
 
+@pytest.mark.chaotic
 def test_irrelevant_inputs_are_switched_off_and_outputs_get_their_own_noise():
     x = torch.randn(200, 4)
     y = torch.stack([x[:, 0].tanh(), (2 * x[:, 1]).sin()], 1) + torch.randn(200, 2) * torch.tensor(
@@ -113,6 +120,7 @@ def test_irrelevant_inputs_are_switched_off_and_outputs_get_their_own_noise():
     assert laplace.likelihood.std.tolist() == pytest.approx([0.05, 0.3], rel=4.5 / 380**0.5)
 
 
+@pytest.mark.chaotic
 def test_the_other_likelihoods():
     x = 4 * torch.rand(400, 1) - 2
     y = x + (x / 2 - 1).exp() * torch.randn(400, 1)

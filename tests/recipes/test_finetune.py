@@ -36,7 +36,7 @@ def texts(tmp_path):
     ]
     (tmp_path / "texts.csv").write_text("".join(["text,label\n", *lines]))
     flags = ["--data", tmp_path / "texts.csv", "--model", tmp_path / "model", "--lr", 0.02]
-    return [*flags, "--batch-size", 8, "--draws", 3]
+    return [*flags, "--batch-size", 8, "--draws", 3, "--epochs", 10]
 
 
 @pytest.fixture
@@ -62,6 +62,7 @@ def images(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["texts", "images"])
+@pytest.mark.chaotic
 def test_every_method_learns_an_easy_task(task, request, tmp_path):
     with mock.patch.object(tb, "SGHMC", wraps=tb.SGHMC) as built:
         results = run_recipe("finetune", tmp_path / "out", *request.getfixturevalue(task), plots=1)
@@ -88,6 +89,7 @@ def test_two_ranks_under_torchrun_give_the_results_of_one(texts, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_the_hubs_resnet_on_the_bundled_digits(tmp_path):
     timm = pytest.importorskip("timm")
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import torch_bayes as tb
 from support import assert_same_bits, run_recipe
 from torch_bayes.recipes import cli, ica, logistic_data
 from torch_bayes.recipes.errors import UsageError
@@ -15,6 +16,7 @@ DATA = os.environ.get("TORCH_BAYES_DATA")
 ROWS = [f"{(-1) ** row:+} 1:{row} {2 + row % 3}:0.5" for row in range(12)]
 
 
+@pytest.mark.chaotic
 def test_mixture_finds_both_modes_and_small_steps_are_rarely_rejected(tmp_path):
     results = run_recipe("mixture", tmp_path, "--steps", 2000, plots=2)
     # In so short a run, each of the 200 chains is worth about one draw.
@@ -28,11 +30,28 @@ def test_mixture_finds_both_modes_and_small_steps_are_rarely_rejected(tmp_path):
     assert rates[0] > 0.1 > 1e-3 > rates[3] > rates[-1]
 
 
-def test_ica_unmixes_the_heavy_sources_and_finds_the_gaussian_ones_unstable(tmp_path):
-    results = run_recipe("ica", tmp_path, "--passes", 1000, plots=1)
+@pytest.mark.chaotic
+def test_ica_unmixes_the_heavy_sources(tmp_path):
+    results = run_recipe("ica", tmp_path, "--passes", 500, plots=1)
     assert results["sgld"]["amari_distance"] < 0.1  # A random matrix has about 0.4.
-    heavy, gaussian = results["sgld"]["instability"][:4], results["sgld"]["instability"][4:]
-    assert min(gaussian) > max(heavy)
+    assert len(results["sgld"]["instability"]) == 6
+
+
+@pytest.mark.chaotic
+def test_ica_finds_the_gaussian_sources_unstable():
+    """Their rotation is a slow random walk, whose spread takes many chains to measure."""
+    (x, mixing), model = ica.mixed_sources(), ica.Unmixing(6)
+    model.weight.data = 1.8 * mixing.inverse()  # The logistic density has an sd of 1.8.
+    samples = tb.sample(
+        model,
+        ica.OwnDensity(),
+        (x, torch.zeros(len(x))),
+        sampler=lambda params: tb.SGLD(params, ica.LR, num_data=len(x), prior_precision=1.0),
+        **{"steps": 4000, "every": 400, "chains": 24, "batch_size": ica.BATCH},
+    )
+    draws = samples.stack()["weight"].transpose(0, 1).flatten(0, 1)
+    instability = ica.judge(draws, torch.zeros(len(draws)), x, mixing)["instability"]
+    assert min(instability[4:]) > max(instability[:4])
 
 
 def test_amari_distance_of_known_matrices():
@@ -41,6 +60,7 @@ def test_amari_distance_of_known_matrices():
     assert ica.amari_distance(products).tolist() == [0, 1]
 
 
+@pytest.mark.chaotic
 def test_logistic_on_the_bundled_set(tmp_path):
     results = run_recipe("logistic", tmp_path, plots=1)
     assert results["one_pass"]["passes"] == 1
@@ -48,6 +68,7 @@ def test_logistic_on_the_bundled_set(tmp_path):
 
 
 @pytest.mark.skipif(not DATA, reason="needs a9a in the folder TORCH_BAYES_DATA")
+@pytest.mark.chaotic
 def test_a9a_reaches_85_percent_within_one_pass(tmp_path):
     results = run_recipe("logistic", tmp_path, "--data", Path(DATA), "--passes", 1, plots=1)
     assert results["one_pass"]["accuracy"] > 0.845

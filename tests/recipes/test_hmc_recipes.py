@@ -4,9 +4,11 @@ import pytest
 
 from support import run_recipe
 
+pytestmark = pytest.mark.chaotic
+
 
 def test_hmc_moves_furthest_and_leapfrog_keeps_its_energy(tmp_path):
-    results = run_recipe("exploration", tmp_path, "--rounds", 4, "--steps", 200, plots=3)
+    results = run_recipe("exploration", tmp_path, "--rounds", 12, "--steps", 200, plots=3)
     moves = [results[name]["mean_move"] for name in ("random_walk", "langevin", "hmc")]
     assert moves[2] > 2 * max(moves[:2])
     spans = [results[name]["banana_span"] for name in ("random_walk", "langevin", "hmc")]

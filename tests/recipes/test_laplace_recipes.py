@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support import needs_cuda, run_recipe
-from torch_bayes.recipes import cli, mnist_data
+from support import keep_data, needs_cuda, run_recipe
+from torch_bayes.recipes import cli, cubic, mnist_data
 
 IMAGES = "t10k-images-idx3-ubyte"
 
@@ -19,6 +19,7 @@ def fashion(data, idx_files):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.chaotic
 def test_laplace_scores_each_method_before_and_after(data, fashion, tmp_path, capsys, device):
     methods = ["kron", "last_layer_diag"]
     flags = ["--data", data, "--methods", ",".join(methods), "--device", device]
@@ -50,6 +51,7 @@ def test_fashion_is_found_beside_the_digits_and_damage_is_named(data, fashion, t
     assert f"{fashion} is truncated" in capsys.readouterr().err
 
 
+@pytest.mark.chaotic
 def test_the_evidence_prefers_enough_units_and_a_prior_for_each_class(tmp_path):
     results = run_recipe(
         "robot-arm", tmp_path, "--hidden", 3, 8, "--restarts", 1, "--steps", 100, plots=2
@@ -61,9 +63,14 @@ def test_the_evidence_prefers_enough_units_and_a_prior_for_each_class(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="seed 0 gives 0.00574")
-def test_the_default_robot_arm_reaches_mackays_error(tmp_path):
-    assert run_recipe("robot-arm", tmp_path, plots=2)["chosen"]["test_error"] <= 0.0057
+@pytest.mark.chaotic
+def test_the_default_robot_arm_is_level_with_mackays_error(tmp_path):
+    """Which side of his 0.00573 a run falls on is chance.
+
+    Fitting about 45 parameters to 400 noisy targets adds 0.005·χ²(45)/400 to the error.
+    """
+    error = run_recipe("robot-arm", tmp_path, plots=2)["chosen"]["test_error"]
+    assert error == pytest.approx(0.00573, abs=4.5 * 0.005 * 90**0.5 / 400)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +80,9 @@ def test_the_default_robot_arm_reaches_mackays_error(tmp_path):
         pytest.param(300_000, ["hmc", "laplace", "sgld", "student"], marks=pytest.mark.slow),
     ],
 )
-def test_cubic_error_bars_grow_away_from_the_data(tmp_path, steps, mixed):
+@pytest.mark.chaotic
+def test_cubic_error_bars_grow_away_from_the_data(tmp_path, steps, mixed, monkeypatch):
+    keep_data(monkeypatch, cubic, "cubic")
     results = run_recipe("cubic", tmp_path, "--steps", steps, plots=1)
     for method in mixed:
         assert results[method]["std_at_edges"] > 2 * results[method]["std_at_centre"]

@@ -49,6 +49,8 @@ def outcome(out):
     return results, (out / "student.safetensors").read_bytes()
 
 
+@pytest.mark.chaotic
+@pytest.mark.usefixtures("_digits_read_once")
 def test_the_bundled_digits_give_a_table_results_plots_and_a_plain_student(tmp_path, capsys):
     results = run(tmp_path, "--steps", 200)
     printed = capsys.readouterr().out
@@ -247,6 +249,7 @@ def test_the_paper_preset_holds_the_papers_chain_and_scales_down():
 
 @needs_mnist
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_three_thousand_steps_on_mnist(tmp_path):
     results = run(tmp_path, "--data", REAL_DATA, "--steps", 3000)
     assert (results["num_train"], results["num_test"]) == (60_000, 10_000)
@@ -256,6 +259,7 @@ def test_three_thousand_steps_on_mnist(tmp_path):
 
 @needs_mnist
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_the_default_run_on_mnist(tmp_path):
     sgd, sgld, student = map(run(tmp_path, "--data", REAL_DATA).get, METHODS)
     assert sgld["error_percent"] <= 1.6
@@ -265,6 +269,7 @@ def test_the_default_run_on_mnist(tmp_path):
 
 @needs_mnist
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_the_best_run_on_mnist(tmp_path):
     results = run(tmp_path, "--data", REAL_DATA, "--preset", "best", "--methods", "student")
     for method, error, log_likelihood in [("sgld", 1.15, -0.036), ("student", 1.25, -0.042)]:

@@ -84,6 +84,7 @@ def test_a_missing_folder_or_file_is_named(data):
         mnist_data.read_folder(data)
 
 
+@pytest.mark.usefixtures("_digits_read_once")
 def test_the_bundled_digits_are_balanced_mixed_and_apart():
     train, test = mnist_data.read_bundled()
     assert (train.labels.bincount().tolist(), test.labels.bincount().tolist()) == (

@@ -5,6 +5,7 @@ import pytest
 from support import run_recipe
 
 
+@pytest.mark.chaotic
 def test_the_gallery_turns_brownian_and_gaussian(tmp_path):
     results = run_recipe("priors", tmp_path, "--max-width", 100, "--draws", 2000, plots=4)
     roughness = [results["roughness"][name] for name in ("brownian", "fractional", "smooth")]
@@ -17,6 +18,7 @@ def test_the_gallery_turns_brownian_and_gaussian(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_a_wide_network_is_near_to_the_process_and_does_not_overfit(tmp_path):
     results = run_recipe("gp-vs-network", tmp_path, "--widths", 1, 100, plots=2)
     (narrow, wide), process = results["networks"], results["process"]

@@ -50,7 +50,11 @@ def refusal(capsys, *flags):
     return capsys.readouterr().err
 
 
-def test_every_method_learns_and_reports(tmp_path, table, capsys):
+@pytest.mark.chaotic
+def test_every_method_learns_and_reports(tmp_path, table, capsys, monkeypatch):
+    # So little effort would leave Laplace two steps, and it learns nothing in those at times.
+    steps = regression_methods.Methods._steps
+    monkeypatch.setattr(regression_methods.Methods, "_steps", lambda *own: max(12, steps(*own)))
     flags = (table, "--methods", "all", "--splits", 1, "--effort", 0.02)
     results = run_recipe("regression", tmp_path / "out", *flags, plots=1)
     printed = capsys.readouterr().out
@@ -60,20 +64,19 @@ def test_every_method_learns_and_reports(tmp_path, table, capsys):
     assert results["best"] == max(METHODS, key=lambda name: results[name]["log_likelihood"])
 
 
-UNDERFITS = pytest.mark.xfail(
-    reason="SGD does not quite undo the inputs' ranks: its RMSE is 22.1", raises=AssertionError
-)
+def scores_on_many_rows(folder, method, training_rows=400):
+    """Over 2,000 test rows, the truth's own scores have standard errors of 1.6%, 0.016, 0.005."""
+    table = write_table(folder / "table.csv", 2000 + training_rows)
+    (folder / "test_indices.csv").write_text(",".join(map(str, range(2000))))
+    return run_recipe("regression", folder, table, "--methods", method, plots=1)[method]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "method", [pytest.param(name, marks=UNDERFITS if name == "sgd" else ()) for name in METHODS]
-)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.chaotic
 def test_each_method_comes_near_the_true_noise(tmp_path, method):
-    """Over 2,000 test rows, the truth's own scores have standard errors of 1.6%, 0.016, 0.005."""
-    table = write_table(tmp_path / "table.csv", 2400)
-    (tmp_path / "test_indices.csv").write_text(",".join(map(str, range(2000))))
-    result = run_recipe("regression", tmp_path, table, "--methods", method, plots=1)[method]
+    # SGD takes its noise level from a tenth of the rows, and 40 would leave that to chance.
+    result = scores_on_many_rows(tmp_path, method, 4000 if method == "sgd" else 400)
     assert result["rmse"] == pytest.approx(NOISE, rel=0.1)
     ideal = -math.log(NOISE * math.sqrt(2 * math.pi * math.e))
     assert result["log_likelihood"] == pytest.approx(ideal, abs=0.15)
@@ -81,7 +84,19 @@ def test_each_method_comes_near_the_true_noise(tmp_path, method):
 
 
 @pytest.mark.slow
+@pytest.mark.chaotic
+@pytest.mark.xfail(
+    reason="SGD does not quite undo the inputs' ranks: its RMSE is 22.1",
+    raises=pytest.fail.Exception,  # A recipe that ends in an error raises AssertionError.
+)
+def test_sgds_rmse_is_that_of_the_true_noise(tmp_path):
+    if (rmse := scores_on_many_rows(tmp_path, "sgd")["rmse"]) > NOISE * (1 + 4.5 * 0.016):
+        pytest.fail(f"The RMSE is {rmse:.2f}, and the noise {NOISE}.")
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not UCI.is_dir(), reason="set TORCH_BAYES_DATA to a folder that holds uci")
+@pytest.mark.chaotic
 def test_sghmc_beats_the_published_hmc_on_yachts(tmp_path):
     flags = (UCI / "yacht" / "data.csv", "--methods", "sghmc", "--splits", 2)
     assert run_recipe("regression", tmp_path, *flags, plots=1)["sghmc"]["log_likelihood"] > -1.62
@@ -99,6 +114,7 @@ def test_scores_are_in_the_targets_own_units(tmp_path, no_plot):
     assert one["standard_error"]["rmse"] == pytest.approx(abs(first - second) / 2)
 
 
+@pytest.mark.chaotic
 def test_with_no_file_it_takes_the_diabetes_data(tmp_path, no_plot, capsys):
     results = run_recipe("regression", tmp_path, *QUICK, plots=1)
     assert "442 rows, to predict 'progression' from 10 columns" in capsys.readouterr().out
@@ -131,6 +147,7 @@ def test_bad_splits_are_refused(tmp_path, table, capsys, indices, message):
     assert message in refusal(capsys, table, "--splits", 2, "--out", tmp_path / "out")
 
 
+@pytest.mark.chaotic
 def test_new_rows_get_intervals_and_keep_their_text(tmp_path, table, no_plot):
     (new := tmp_path / "new.csv").write_text("mean;Kind;size\n=1+1;flat;-0,5\nb;house;1\nc;flat;30")
     flags = (table, "--methods", "gp", "--splits", 1, "--effort", 0.25, "--predict", new)

@@ -41,6 +41,7 @@ def test_validating_never_reads_the_clothes_and_their_absence_is_told(data, fash
 
 
 @pytest.mark.slow
+@pytest.mark.chaotic
 def test_on_the_bundled_digits_the_student_comes_close_to_its_teacher(tmp_path):
     results = run_recipe("unfamiliar", tmp_path, "--steps", 1500, "--student-steps", 1500, plots=2)
     teacher, student = (

@@ -216,6 +216,7 @@ def test_a_model_that_cannot_be_batched_runs_in_turn(regress, model):
 
 
 @pytest.mark.parametrize("compile", [False, None, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.chaotic
 def test_independent_chains_reach_a_truncated_posterior(run, traced, device, compile, monkeypatch):
     """w ~ N(0, 1) on (0, 100): trajectories that leave the support must be rejected."""
     monkeypatch.setattr(exact_chains, "_MOST_ON_HOST", 1)

@@ -89,6 +89,7 @@ def test_frozen_psgld_samples_scales_a_hundredfold_apart(temperature):
     assert_within_error((theta / std) ** 2 / temperature, 1, resolves=0.15)
 
 
+@pytest.mark.chaotic
 def test_psgld_is_biased_until_it_freezes():
     def second_moments(warmup):
         settings = {"warmup": warmup, "alpha": 0.5, "eps": 0.3}
@@ -113,6 +114,7 @@ def test_the_warm_up_is_never_collected():
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.25])
+@pytest.mark.chaotic
 def test_sgnht_holds_the_variance_under_noise_that_heats_sghmc(temperature):
     # Each column has noise of its own size: none, and enough for 2 and 10 times the temperature.
     lr, excess = 0.01, torch.tensor([0.0, 1.0, 9.0])
@@ -123,9 +125,10 @@ def test_sgnht_holds_the_variance_under_noise_that_heats_sghmc(temperature):
     assert_within_error(held**2 / temperature, 1, resolves=0.15)
 
 
+@pytest.mark.chaotic
 def test_sgnht_samples_a_skewed_target():
     # θ = log of a Gamma(3, 1) variable.
-    theta, _ = run(tb.SGNHT, lambda t: t.exp() - 3, 1500, 0.002, torch.zeros(10_000))
+    theta, _ = run(tb.SGNHT, lambda t: t.exp() - 3, 1500, 0.002, torch.zeros(16_000))
     assert_within_error(theta.exp(), 3)
     assert_within_error((theta.exp() - 3) ** 2, 3, resolves=0.6)
 
@@ -139,6 +142,7 @@ def test_at_temperature_0_sgnht_is_sgd_with_momentum():
 
 @pytest.mark.parametrize("sampler_class", [tb.PSGLD, tb.SGNHT])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.chaotic
 def test_16_bit_weights_reach_the_target(sampler_class, dtype):
     start = torch.full((4000,), 1.5, dtype=dtype)
     settings = {"warmup": 1500, "eps": 0.1} if sampler_class is tb.PSGLD else {}

@@ -21,6 +21,7 @@ def sampler_class(request):
 
 
 @pytest.mark.parametrize("bounds", [(-0.5, 1.0), (0.0, None)])
+@pytest.mark.chaotic
 def test_the_target_is_truncated_with_no_pile_on_the_edge(sampler_class, bounds):
     theta = nn.Parameter(torch.full((20_000,), 0.5))
     own = {"warmup": 100, "eps": 0.5} if sampler_class is tb.PSGLD else {}
@@ -85,6 +86,7 @@ def test_a_sampler_without_bounds_refuses_a_group_with_them():
         tb.HMC([{"params": mlp().parameters(), "bounds": (-1, 1)}], 0.1, **SETTINGS)
 
 
+@pytest.mark.chaotic
 def test_a_bounded_prior_needs_bounds_within_it():
     model, data = nn.Linear(1, 1, bias=False), (torch.zeros(2, 1), torch.zeros(2))
     nn.init.ones_(model.weight)

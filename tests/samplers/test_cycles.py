@@ -31,6 +31,7 @@ def modes_found(lr, period=None):
     return torch.tensor([len(own.unique()) for own in nearest]).double(), distances
 
 
+@pytest.mark.chaotic
 def test_cycles_find_the_modes_that_plain_sgld_misses():
     plain, cyclical = modes_found(0.005), modes_found(0.09, 200)
     assert plain[0].max() <= 2
@@ -99,6 +100,7 @@ def test_mistakes_are_named():
         tb.CyclicalSteps(sgld(mlp()), 1)
 
 
+@pytest.mark.chaotic
 def test_thermostats_that_rest_while_exploring_drive_no_weight():
     theta = nn.Parameter(torch.randn(10_000))
     sampler, theta.grad = tb.SGNHT([theta], 0.05, num_data=1, weight_decay=1), torch.zeros(10_000)

@@ -14,7 +14,9 @@ SETTINGS = {"num_data": 20, "prior_precision": 1.0, "seed": 0}
 
 def linear_problem(mixing):
     """Residuals of exactly ±1, in pairs, make the gradients' covariance equal the curvature."""
-    x = (torch.randn(N // 2, len(mixing)) @ mixing).double().repeat(2, 1)
+    # Orthogonal columns, so that a diagonal mixing gives a curvature that is exactly diagonal.
+    white = torch.linalg.qr(torch.randn(N // 2, len(mixing))).Q * (N // 2) ** 0.5
+    x = (white @ mixing).double().repeat(2, 1)
     y = 0.03 * x.sum(1) + torch.tensor([1.0, -1.0]).repeat_interleave(N // 2)
     precision = x.T @ x + PRIOR * torch.eye(len(mixing))
     return x, y, torch.linalg.solve(precision, x.T @ y), precision
@@ -42,15 +44,16 @@ CORRELATED = torch.tensor([[1.0, 3.0, 0.0], [0.0, 1.0, 0.3], [0.0, 0.0, 0.2]])
 
 
 @pytest.mark.parametrize(
-    ("mixing", "lr", "fisher", "temperature"),
+    ("mixing", "lr", "fisher", "temperature", "steps"),
     [
-        (CORRELATED, 0.9, "full", 1.0),
-        (CORRELATED, 0.8, "full", 0.5),
-        (torch.tensor([0.5, 1.0, 10.0]).diag(), 0.9, "diagonal", 1.0),
+        (CORRELATED, 0.9, "full", 1.0, 4000),
+        (CORRELATED, 0.8, "full", 0.5, 8000),
+        (torch.tensor([0.5, 1.0, 10.0]).diag(), 0.9, "diagonal", 1.0, 4000),
     ],
 )
-def test_large_steps_recover_a_linear_models_posterior(mixing, lr, fisher, temperature):
-    white = whitened_draws(mixing, 3000, lr, fisher, temperature)
+@pytest.mark.chaotic
+def test_large_steps_recover_a_linear_models_posterior(mixing, lr, fisher, temperature, steps):
+    white = whitened_draws(mixing, steps, lr, fisher, temperature)
     assert_mean(white, 0)
     assert_mean(white.unsqueeze(1) * white.unsqueeze(2), torch.eye(3), resolves=0.45)
 
@@ -86,9 +89,10 @@ def test_layers_that_vmap_lacks_take_a_loop():
     torch.testing.assert_close(tb.SGFS(model.parameters(), **SETTINGS).step(closure), expected)
 
 
+@pytest.mark.chaotic
 def test_small_steps_are_right_where_the_posterior_is_not_gaussian():
     # Each element is a chain on the log of a Gamma(3, 1) variable, with a fixed spread of scores.
-    theta = nn.Parameter(torch.zeros(10_000))
+    theta = nn.Parameter(torch.zeros(16_000))
     sampler = tb.SGFS([theta], 0.01, num_data=1, weight_decay=0, seed=0)
 
     def closure():

@@ -148,14 +148,17 @@ def test_minibatch_noise_heats_the_chain_as_the_docs_say(sampler_class):
     assert_within_error(101 * (theta - 100 / 101) ** 2, 1 + heating, resolves=0.5)
 
 
+@pytest.mark.chaotic
 def test_a_skewed_target(sampler_class):
     # θ = log of a Gamma(3, 1) variable.
-    theta = draws(sampler_class, lambda t: t.exp() - 3, 1, 2000, 0.002, num_data=1, weight_decay=0)
+    settings = {"num_data": 1, "weight_decay": 0, "chains": 16_000}
+    theta = draws(sampler_class, lambda t: t.exp() - 3, 1, 2000, 0.002, **settings)
     assert_within_error(theta.exp(), 3)
     assert_within_error((theta.exp() - 3) ** 2, 3, resolves=0.6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.chaotic
 def test_16_bit_weights_reach_the_target(sampler_class, dtype):
     theta = nn.Parameter(torch.full((4000,), 1.5, dtype=dtype))
     sampler = sampler_class([theta], 1e-3, num_data=10_000, weight_decay=0, seed=0)

@@ -46,9 +46,11 @@ def test_reusing_the_last_gradient_changes_no_bit(sampler_class):
     assert_same_bits(*runs)
 
 
+@pytest.mark.chaotic
 def test_the_warm_up_finds_each_scale_and_then_freezes():
     variances = torch.tensor([1e-8, 1, 1e4]).double()
-    theta, sampler = start(tb.HMC, 3, at=0.0, lr=100, num_leapfrog=8, temperature=2)
+    # A window widens a scale only as far as its trajectories reach, and these lie far apart.
+    theta, sampler = start(tb.HMC, 3, at=0.0, lr=100, num_leapfrog=24, temperature=2)
     closure, samples = (
         closure_of(theta, gaussian(variances.diag())),
         tb.Samples(nn.ParameterList([theta])),
@@ -143,6 +145,7 @@ def test_a_fresh_minibatch_for_each_step_warns(on_purpose):
     assert on_purpose or [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.chaotic
 def test_a_chain_that_sticks_later_warns():
     theta, sampler = start(tb.RandomWalk, warmup=0)
     chain(sampler, theta, closure_of(theta, UNIT), 10)
@@ -168,6 +171,7 @@ def test_running_statistics_are_not_taken_from_rejected_proposals():
         pass
 
 
+@pytest.mark.chaotic
 def test_frequent_divergences_and_short_trees_warn():
     theta, sampler = start(tb.HMC, lr=1.9, num_leapfrog=30, warmup=0)
     with pytest.warns(match="of 25 trajectories diverged"):
