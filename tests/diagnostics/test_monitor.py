@@ -32,10 +32,11 @@ def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     data, prior = (torch.zeros(10, 1), torch.zeros(10)), tb.Prior(model, {"*": Laplace(0, 1)})
     groups = [{"params": model[0].weight, "name": "warm"}]
     groups.append({"params": model[1].weight, "name": "cool", "temperature": 0.5})
-    sampler = tb.SGHMC(groups, 0.02, num_data=10, weight_decay=0, seed=0)
+    # Readings are centred on earlier ones, and come out cold unless θ has moved on since those.
+    sampler = tb.SGHMC(groups, 0.08, num_data=10, weight_decay=0, seed=0)
     monitor = tb.Monitor(model, tb.Gaussian(1.0), data, prior=prior)
-    with monitor.watch(sampler, burn_in=2000, every=100):
-        for _ in range(14_000):
+    with monitor.watch(sampler, burn_in=500, every=100):
+        for _ in range(20_500):
             for param in model.parameters():
                 param.grad = param.detach().sign() / 10
             sampler.step()
@@ -43,12 +44,14 @@ def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     for kind in ("kinetic", "configurational"):
         values = torch.tensor([list(getattr(reading, kind).values()) for reading in late])
         # Readings of θ that lie close in time are correlated, so they go in fours.
-        assert_within_error(values.view(25, 4, 2).mean(1), torch.tensor([1, 0.5]))
+        assert_within_error(values.view(45, 4, 2).mean(1), torch.tensor([1, 0.5]))
     verdict = tb.diagnose(monitor)
-    cool = verdict.figures.temperatures["kinetic"]["cool"]
-    (low, high), error = cool.expected, 0.5 * (2 / 500 / 96) ** 0.5
-    assert (high - low) / 2 == pytest.approx(2.58 * error, rel=0.5)
-    assert cool.estimate == pytest.approx(0.5, abs=4.5 * error)
+    warm, cool = verdict.figures.temperatures["kinetic"].values()
+    error = (2 / 500 / 160) ** 0.5
+    margins = [each.expected[1] / each.target - 1 for each in (warm, cool)]
+    assert sum(margins) / 2 == pytest.approx(2.58 * error, rel=0.5)
+    assert sum(cool.expected) / 2 == pytest.approx(0.5)
+    assert cool.estimate == pytest.approx(0.5, rel=4.5 * error)
     assert f"Kinetic temperature of cool: {cool.estimate:.3g}." in f"{verdict}"
 
     panels = tb.plot_traces(verdict, ax=Figure().subplots(3))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LinearLR
+from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.testing import assert_close
 
 import torch_bayes as tb
@@ -14,8 +14,8 @@ GRID = torch.tensor([[-5.0], [-2.5], [0.0], [2.5], [5.0]])
 def student_parts(outputs, steps):
     layers = nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
     student = nn.Sequential(*layers)
-    optimizer = torch.optim.Adam(student.parameters(), 0.005, fused=True)
-    return student, optimizer, LinearLR(optimizer, 1.0, 0.0, steps)
+    optimizer = torch.optim.Adam(student.parameters(), 0.003, fused=True)
+    return student, optimizer, CosineAnnealingLR(optimizer, steps)
 
 
 @pytest.mark.chaotic
@@ -28,7 +28,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     variance = 0.25 + (grid @ covariance * grid).sum(1, keepdim=True)
     assert variance[0] > 5 * variance[2]
 
-    teacher, steps = nn.Linear(1, 1), 5000
+    teacher, steps = nn.Linear(1, 1), 8000
     student, optimizer, scheduler = student_parts(2, steps)
     distiller = tb.Distiller(
         teacher,
@@ -60,7 +60,7 @@ def test_the_student_learns_a_logistic_posterior_found_by_quadrature():
     tolerance = 4.5 * spread / 1000**0.5
     assert (curves[:, posterior.argmax()] - expected).abs().max() > 2 * tolerance  # The mode fails.
 
-    teacher, steps = nn.Linear(1, 1, bias=False), 5000
+    teacher, steps = nn.Linear(1, 1, bias=False), 8000
     student, optimizer, scheduler = student_parts(1, steps)
     distiller = tb.Distiller(
         teacher,

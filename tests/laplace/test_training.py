@@ -122,8 +122,8 @@ def test_irrelevant_inputs_are_switched_off_and_outputs_get_their_own_noise():
 
 @pytest.mark.chaotic
 def test_the_other_likelihoods():
-    x = 4 * torch.rand(400, 1) - 2
-    y = x + (x / 2 - 1).exp() * torch.randn(400, 1)
+    x = 4 * torch.rand(1200, 1) - 2
+    y = x + (x / 2 - 1).exp() * torch.randn_like(x)
     laplace = tb.train_with_evidence(
         network(1, 5, 2), tb.HeteroscedasticGaussian(), (x, y), steps=100
     )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_bayes as tb
-from support import assert_same_bits, run_recipe
+from support import assert_same_bits, keep_data, run_recipe
 from torch_bayes.recipes import cli, ica, logistic_data
 from torch_bayes.recipes.errors import UsageError
 
@@ -31,8 +31,9 @@ def test_mixture_finds_both_modes_and_small_steps_are_rarely_rejected(tmp_path):
 
 
 @pytest.mark.chaotic
-def test_ica_unmixes_the_heavy_sources(tmp_path):
-    results = run_recipe("ica", tmp_path, "--passes", 500, plots=1)
+def test_ica_unmixes_the_heavy_sources(tmp_path, monkeypatch):
+    keep_data(monkeypatch, ica, "mixed_sources")  # Some mixtures take more passes.
+    results = run_recipe("ica", tmp_path, "--passes", 1000, plots=1)
     assert results["sgld"]["amari_distance"] < 0.1  # A random matrix has about 0.4.
     assert len(results["sgld"]["instability"]) == 6
 
