@@ -14,7 +14,7 @@ GRID = torch.tensor([[-5.0], [-2.5], [0.0], [2.5], [5.0]])
 def student_parts(outputs, steps):
     layers = nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
     student = nn.Sequential(*layers)
-    optimizer = torch.optim.Adam(student.parameters(), 0.003, fused=True)
+    optimizer = torch.optim.Adam(student.parameters(), 0.001, fused=True)
     return student, optimizer, CosineAnnealingLR(optimizer, steps)
 
 
