@@ -11,8 +11,8 @@ import torch_bayes as tb
 GRID = torch.tensor([[-5.0], [-2.5], [0.0], [2.5], [5.0]])
 
 
-def student_parts(outputs, steps):
-    layers = nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
+def student_parts(outputs, steps, unit=nn.Tanh):
+    layers = nn.Linear(1, 32), unit(), nn.Linear(32, 32), unit(), nn.Linear(32, outputs)
     student = nn.Sequential(*layers)
     optimizer = torch.optim.Adam(student.parameters(), 0.001, fused=True)
     return student, optimizer, CosineAnnealingLR(optimizer, steps)
@@ -29,7 +29,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     assert variance[0] > 5 * variance[2]
 
     teacher, steps = nn.Linear(1, 1), 8000
-    student, optimizer, scheduler = student_parts(2, steps)
+    student, optimizer, scheduler = student_parts(2, steps, nn.ReLU)  # Tanh bends the mean's line.
     distiller = tb.Distiller(
         teacher,
         # Exact on a Gaussian, and at this step successive draws are nearly independent.
