@@ -25,16 +25,18 @@ def test_watching_changes_nothing_in_the_run():
     assert_same_bits(run(True), run(False))
 
 
+@pytest.mark.chaotic
 def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     # With inputs of zero the data say nothing, so the target is the prior.
     model = nn.Sequential(nn.Linear(1, 500, bias=False), nn.Linear(500, 1, bias=False))
     data, prior = (torch.zeros(10, 1), torch.zeros(10)), tb.Prior(model, {"*": Laplace(0, 1)})
     groups = [{"params": model[0].weight, "name": "warm"}]
     groups.append({"params": model[1].weight, "name": "cool", "temperature": 0.5})
-    sampler = tb.SGHMC(groups, 0.02, num_data=10, weight_decay=0, seed=0)
+    # Readings are centred on earlier ones, and come out cold unless θ has moved on since those.
+    sampler = tb.SGHMC(groups, 0.08, num_data=10, weight_decay=0, seed=0)
     monitor = tb.Monitor(model, tb.Gaussian(1.0), data, prior=prior)
-    with monitor.watch(sampler, burn_in=2000, every=100):
-        for _ in range(6000):
+    with monitor.watch(sampler, burn_in=500, every=100):
+        for _ in range(20_500):
             for param in model.parameters():
                 param.grad = param.detach().sign() / 10
             sampler.step()
@@ -42,11 +44,15 @@ def test_each_group_has_its_own_temperatures_and_a_prior_in_the_loss_counts():
     for kind in ("kinetic", "configurational"):
         values = torch.tensor([list(getattr(reading, kind).values()) for reading in late])
         # Readings of θ that lie close in time are correlated, so they go in fours.
-        assert_within_error(values.view(5, 4, 2).mean(1), torch.tensor([1, 0.5]))
+        assert_within_error(values.view(45, 4, 2).mean(1), torch.tensor([1, 0.5]))
     verdict = tb.diagnose(monitor)
-    low, high = verdict.figures.temperatures["kinetic"]["cool"].expected
-    assert (high - low) / 2 == pytest.approx(2.58 * 0.5 * (2 / 500 / 32) ** 0.5, rel=0.5)
-    assert "Kinetic temperature of cool: 0.5" in f"{verdict}".replace("0.49", "0.50")
+    warm, cool = verdict.figures.temperatures["kinetic"].values()
+    error = (2 / 500 / 160) ** 0.5
+    margins = [each.expected[1] / each.target - 1 for each in (warm, cool)]
+    assert sum(margins) / 2 == pytest.approx(2.58 * error, rel=0.5)
+    assert sum(cool.expected) / 2 == pytest.approx(0.5)
+    assert cool.estimate == pytest.approx(0.5, rel=4.5 * error)
+    assert f"Kinetic temperature of cool: {cool.estimate:.3g}." in f"{verdict}"
 
     panels = tb.plot_traces(verdict, ax=Figure().subplots(3))
     assert list(panels[1].lines[0].get_ydata()) == [r.weight_norm for r in monitor.readings[0]]

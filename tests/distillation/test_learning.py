@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LinearLR
+from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.testing import assert_close
 
 import torch_bayes as tb
@@ -11,13 +11,14 @@ import torch_bayes as tb
 GRID = torch.tensor([[-5.0], [-2.5], [0.0], [2.5], [5.0]])
 
 
-def student_parts(outputs, steps):
-    layers = nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, outputs)
+def student_parts(outputs, steps, unit=nn.Tanh):
+    layers = nn.Linear(1, 32), unit(), nn.Linear(32, 32), unit(), nn.Linear(32, outputs)
     student = nn.Sequential(*layers)
-    optimizer = torch.optim.Adam(student.parameters(), 0.005)
-    return student, optimizer, LinearLR(optimizer, 1.0, 0.0, steps)
+    optimizer = torch.optim.Adam(student.parameters(), 0.001, fused=True)
+    return student, optimizer, CosineAnnealingLR(optimizer, steps)
 
 
+@pytest.mark.chaotic
 def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     x = torch.linspace(-1, 1, 10).unsqueeze(1)
     y = 0.5 * x + 0.5 * torch.randn(10, 1)
@@ -28,7 +29,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     assert variance[0] > 5 * variance[2]
 
     teacher, steps = nn.Linear(1, 1), 8000
-    student, optimizer, scheduler = student_parts(2, steps)
+    student, optimizer, scheduler = student_parts(2, steps, nn.ReLU)  # Tanh bends the mean's line.
     distiller = tb.Distiller(
         teacher,
         # Exact on a Gaussian, and at this step successive draws are nearly independent.
@@ -47,6 +48,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     assert_close(prediction.variance, variance, rtol=error * 2**0.5, atol=0)
 
 
+@pytest.mark.chaotic
 def test_the_student_learns_a_logistic_posterior_found_by_quadrature():
     x, y = torch.tensor([[-1.0], [0.5], [1.0]]), torch.tensor([0, 1, 1])
     slopes = torch.linspace(-10, 10, 2001)
