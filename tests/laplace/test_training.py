@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torch_bayes as tb
 from architectures import Net
 from support import assert_same_bits, needs_cuda
+from torch_bayes.laplace.second_order import train_by_gauss_newton
 from torch_bayes.recipes import mnist_data
 
 
@@ -62,6 +63,20 @@ def test_targets_on_any_scale(structure, count, steps, scales, offset):
     )
     error = (2 * (count - laplace.effective_parameters() / 2)) ** -0.5
     assert (laplace.likelihood.std / scales).tolist() == pytest.approx([0.1, 0.1], rel=4.5 * error)
+
+
+def test_training_that_ends_past_float64s_reach_keeps_its_weights(monkeypatch):
+    def ending_too_far(*arguments):
+        hyper = train_by_gauss_newton(*arguments)[0]
+        alphas = {name: 1e-18 * alpha for name, alpha in hyper.precisions.items()}
+        return hyper._replace(precisions=alphas), False, 1
+
+    monkeypatch.setattr("torch_bayes.laplace.training.train_by_gauss_newton", ending_too_far)
+    x = torch.randn(50, 1).expand(50, 8)  # Its curvature is singular.
+    model, y = nn.Linear(8, 1), x[:, :1] + torch.randn(50, 1)
+    laplace = tb.train_with_evidence(model, tb.Gaussian(1), (x, y), structure="full", steps=20)
+    residuals = (model(x) - y).square().sum() / (50 - laplace.effective_parameters())
+    assert laplace.likelihood.std.item() == pytest.approx(residuals.sqrt().item(), rel=1e-4)
 
 
 @pytest.mark.chaotic

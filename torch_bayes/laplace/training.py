@@ -27,6 +27,7 @@ from .problem import Problem
 from .scaling import Survey, start_head, survey
 from .second_order import train_by_gauss_newton
 
+_STEPS_BACK = 30
 _FIRST_NOISE = 0.1  # As a share of the targets' spread.
 
 
@@ -139,6 +140,7 @@ def train_with_evidence(
     try:
         model.load_state_dict(network.model.state_dict())
         laplace.fit(data, progress=progress)
+        _step_back_from_rounding(laplace)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The hyperparameters have not")  # tuning says so.
             tuning = laplace.optimize_hyperparameters(
@@ -150,6 +152,16 @@ def train_with_evidence(
     laplace.tuning = tuning._replace(converged=converged and tuning.converged, iterations=taken)
     _warn_of_the_noise(tuning, noise_of(laplace.likelihood), found)
     return laplace
+
+
+def _step_back_from_rounding(laplace: Laplace) -> None:
+    """Training may end where float64 can just no longer tell the prior from the curvature."""
+    for _ in range(_STEPS_BACK):
+        try:
+            laplace.log_evidence()
+            return
+        except FloatingPointError:
+            laplace.prior_precision = {n: 4 * a for n, a in laplace.prior_precision.items()}
 
 
 def _cheapest_sound_structure(targets: int, weights: int) -> str:
