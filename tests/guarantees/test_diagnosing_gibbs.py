@@ -12,6 +12,7 @@ def hmc(params):
     return tb.HMC(params, 0.2, num_data=10, num_leapfrog=5, warmup=0)
 
 
+@pytest.mark.chaotic
 def test_each_draw_is_judged_under_its_own_precisions():
     # Few rows, so that the prior rules; its precision wanders far from where it starts.
     model, data = nn.Linear(8, 1), (0.1 * torch.randn(10, 8), torch.randn(10))

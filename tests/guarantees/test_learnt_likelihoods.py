@@ -64,6 +64,7 @@ def log_stds(samples):
         (hmc, {"steps": 70, "burn_in": 30, "chains": 16}),
     ],
 )
+@pytest.mark.chaotic
 def test_the_slope_and_the_noise_have_their_known_posterior(sampler, options):
     samples = run(sampler, likelihood := Noisy(), **options)
     squares = (samples.stack()["weight"].flatten(1) - 0.5).square()
@@ -75,6 +76,7 @@ def test_the_slope_and_the_noise_have_their_known_posterior(sampler, options):
     assert (likelihood.log_std.item(), likelihood.log_std.grad) == (0, None)
 
 
+@pytest.mark.chaotic
 def test_starts_are_drawn_where_there_is_a_way():
     class Resettable(Noisy):
         def reset_parameters(self):
@@ -91,6 +93,7 @@ def grouped(precision):
     return lambda p: still([{"params": p[:1]}, {"params": p[1:], "prior_precision": precision}])
 
 
+@pytest.mark.chaotic
 def test_under_a_prior_of_the_model_it_needs_its_own():
     options = {"prior": Normal(0, 1), "init": "prior"}
     with pytest.warns(UserWarning, match="likelihood's log_std has a flat prior"):
@@ -151,6 +154,7 @@ def test_collecting_names_a_parameter_that_nothing_moves():
     collect(still(model.parameters(), weight_decay=0), torch.optim.SGD(likelihood.parameters()))
 
 
+@pytest.mark.chaotic
 def test_the_noise_that_gibbs_steps_drew_is_easy_to_find():
     def sampler(params):
         return still(params, prior_precision=1.0)
@@ -164,6 +168,7 @@ def test_the_noise_that_gibbs_steps_drew_is_easy_to_find():
     assert_within_error(found.hyperparameters()["likelihood.std"].flatten() ** -2, 100, resolves=30)
 
 
+@pytest.mark.chaotic
 def test_diagnose_takes_the_same_sampler():
     (likelihood := Noisy()).log_std.data.fill_(math.log(0.1))
     samples = run(hmc, likelihood, steps=100)

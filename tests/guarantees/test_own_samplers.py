@@ -59,6 +59,7 @@ def run(sampler, data=(X, Y), model=None, **options):
         (None, {"prior": Normal(0, 9), "gibbs": lambda s: tb.Gibbs(s, shape=2e7, rate=1e6)}),
     ],
 )
+@pytest.mark.chaotic
 def test_an_outsiders_sampler_finds_a_gaussian(decay, options):
     options = options | ({"gibbs_every": 4} if "gibbs" in options else {})
     samples = run(

@@ -65,6 +65,7 @@ def test_targets_on_any_scale(structure, count, steps, scales, offset):
     assert (laplace.likelihood.std / scales).tolist() == pytest.approx([0.1, 0.1], rel=4.5 * error)
 
 
+@pytest.mark.chaotic
 def test_training_that_ends_past_float64s_reach_keeps_its_weights(monkeypatch):
     def ending_too_far(*arguments):
         hyper = train_by_gauss_newton(*arguments)[0]

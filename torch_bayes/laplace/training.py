@@ -140,12 +140,9 @@ def train_with_evidence(
     try:
         model.load_state_dict(network.model.state_dict())
         laplace.fit(data, progress=progress)
-        _step_back_from_rounding(laplace)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The hyperparameters have not")  # tuning says so.
-            tuning = laplace.optimize_hyperparameters(
-                groups=groups, noise=noise, relevance=relevance
-            )
+            tuning = _tuned(laplace, groups=groups, noise=noise, relevance=relevance)
     except Exception:
         model.load_state_dict(before)
         raise
@@ -154,14 +151,14 @@ def train_with_evidence(
     return laplace
 
 
-def _step_back_from_rounding(laplace: Laplace) -> None:
+def _tuned(laplace: Laplace, **options: Any) -> Tuning:
     """Training may end where float64 can just no longer tell the prior from the curvature."""
     for _ in range(_STEPS_BACK):
         try:
-            laplace.log_evidence()
-            return
+            return laplace.optimize_hyperparameters(**options)
         except FloatingPointError:
             laplace.prior_precision = {n: 4 * a for n, a in laplace.prior_precision.items()}
+    return laplace.optimize_hyperparameters(**options)
 
 
 def _cheapest_sound_structure(targets: int, weights: int) -> str:
