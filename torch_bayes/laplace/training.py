@@ -1,5 +1,6 @@
 """Trains the weights, the prior and the noise together."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ from .problem import Problem
 from .scaling import Survey, start_head, survey
 from .second_order import train_by_gauss_newton
 
-_STEPS_BACK = 30
+_STEPS_BACK = 10
 _FIRST_NOISE = 0.1  # As a share of the targets' spread.
 
 
@@ -153,11 +154,13 @@ def train_with_evidence(
 
 def _tuned(laplace: Laplace, **options: Any) -> Tuning:
     """Training may end where float64 can just no longer tell the prior from the curvature."""
-    for _ in range(_STEPS_BACK):
-        try:
-            return laplace.optimize_hyperparameters(**options)
-        except FloatingPointError:
-            laplace.prior_precision = {n: 4 * a for n, a in laplace.prior_precision.items()}
+    trained = laplace.prior_precision
+    for step in range(1, _STEPS_BACK):
+        with contextlib.suppress(FloatingPointError):
+            tuning = laplace.optimize_hyperparameters(**options)
+            if tuning.converged or tuning.iterations:  # Otherwise its first step met that edge.
+                return tuning
+        laplace.prior_precision = {name: 100.0**step * alpha for name, alpha in trained.items()}
     return laplace.optimize_hyperparameters(**options)
 
 
