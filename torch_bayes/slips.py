@@ -50,7 +50,7 @@ def check_outputs(
 def check_batch(
     likelihood: Likelihood, batch: Batch, model: nn.Module, run: Callable[[Any], Tensor]
 ) -> None:
-    """For the first batch of a fit. ``run(inputs)`` gives the model's outputs in eval mode."""
+    """For the first batch of a fit. ``run(inputs)`` gives the outputs, the same at each call."""
     output = run(batch.inputs)
     check_outputs(likelihood, output, model, lambda: run(batch.inputs))
     labels = batch.targets

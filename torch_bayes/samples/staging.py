@@ -58,6 +58,5 @@ class DrawStage:
 
     def _output(self, own: Source, inputs: Any) -> Tensor:
         output = call_model(own.model, inputs, self._forward)
-        return (
-            output if self._differentiable else output.detach()
-        )  # It may enable gradients itself.
+        # A forward pass may enable gradients for itself.
+        return output if self._differentiable else output.detach()
