@@ -157,10 +157,11 @@ class Samples(Recorder):
         """Each draw's "likelihood.std" and the like, and sampled "prior.…", as (chain, draw, …).
 
         Example:
-            >>> model, data = nn.Linear(1, 1), (torch.randn(200, 1), 3 * torch.randn(200))
+            >>> model, data = nn.Linear(1, 1), (torch.randn(900, 1), 3 * torch.randn(900))
             >>> def hmc(params):
-            ...     return tb.HMC(params, 0.01, num_data=200, prior_precision=1.0, warmup=0)
-            >>> samples = tb.sample(model, tb.Gaussian(1.0), data, sampler=hmc, steps=9, gibbs=True)
+            ...     return tb.HMC(params, 0.01, num_data=900, prior_precision=1.0, warmup=0)
+            >>> options = {"sampler": hmc, "steps": 9, "burn_in": 3, "gibbs": True}
+            >>> samples = tb.sample(model, tb.Gaussian(1.0), data, **options)
             >>> round(samples.hyperparameters()["likelihood.std"].mean().item())
             3
         """
