@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import torch_bayes as tb
-from torch_bayes.digests import digest
+from torch_bayes.storage.digests import digest
 
 X, Y = torch.randn(16, 2), torch.randn(16, 2)
 NOISE = tb.Gaussian(1.0)

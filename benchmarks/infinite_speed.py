@@ -19,7 +19,7 @@ from store_memory import peak_megabytes
 from torch import Tensor, nn
 
 import torch_bayes as tb
-from torch_bayes.recipes import mnist_data
+from torch_bayes.recipes.mnist import data as mnist_data
 
 WEIGHT_STD, BIAS_STD, NOISE = 2**0.5, 0.1, 0.01
 PEER = f"""

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
-from torch_bayes.recipes import laplace as recipe
-from torch_bayes.recipes import mnist_data
+from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.mnist import laplace as recipe
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

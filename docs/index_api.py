@@ -16,7 +16,7 @@ SECTIONS = {
         "samplers",
         "running",
         "checks",
-        "checkpoints",
+        "storage",
     ),
     "[Samples and predictions](predictions.md)": (
         "samples",

@@ -9,24 +9,23 @@ from collections.abc import Iterator, Sequence
 
 import torch_bayes as tb
 
-from . import (
+from .common.errors import UsageError
+from .common.ownership import Ownership
+from .finetune import recipe as finetune
+from .mnist import laplace, unfamiliar
+from .mnist import recipe as mnist
+from .papers import (
     cubic,
     exploration,
-    finetune,
     gp_vs_network,
     ica,
-    laplace,
     logistic,
     mixture,
-    mnist,
     priors,
-    regression,
     robot_arm,
     toy_classification,
-    unfamiliar,
 )
-from .errors import UsageError
-from .ownership import Ownership
+from .tables import recipe as regression
 
 RECIPES = {
     "mnist": mnist,

@@ -12,11 +12,9 @@ import torch_bayes as tb
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 LAYERS = """
-    checks progress shards ranks wrappers layers names targets batches replicas stage examples
-    fingerprint digests randomness feed writing files checkpoints
-    prediction gaussian_prediction likelihoods slips logits predicting
-    kernels samples copies priors samplers laplace infinite comparison diagnostics running
-    distillation integrations __init__
+    checks progress randomness distributed data models storage prediction likelihoods predicting
+    kernels samples priors samplers laplace infinite comparison diagnostics compiling screening
+    running distillation integrations former_names __init__
 """.split()  # noqa: SIM905
 STRANGERS = {"samplers", "laplace", "infinite"}  # None of these knows another.
 
@@ -39,10 +37,12 @@ def test_imports_run_one_way(layer):
         used = {name.split(".")[1] for name in names if name.startswith("torch_bayes.")}
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
         assert layer not in STRANGERS or used & STRANGERS <= {layer}, path
+        assert layer != "distillation" or "running" not in used, path
 
 
 def test_recipes_use_the_public_api_alone():
-    for path in (ROOT / "recipes").glob("*.py"):
-        inner = [name for name in imports(path, "recipes") if name.startswith("torch_bayes.")]
+    for path in (ROOT / "recipes").rglob("*.py"):
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        inner = [name for name in imports(path, package) if name.startswith("torch_bayes.")]
         assert inner == []
         assert set(re.findall(r"\btb\.([A-Za-z]\w*)", path.read_text("utf-8"))) <= set(tb.__all__)

@@ -1,6 +1,6 @@
 """Bayesian neural networks for people who already train with PyTorch."""
 
-from .checkpoints import load_checkpoint, save_checkpoint
+from . import former_names as former_names
 from .checks import DivergenceError
 from .comparison import Comparison, ModelScore, compare_models
 from .diagnostics import (
@@ -24,9 +24,9 @@ from .diagnostics import (
 from .distillation import Distiller, MixedPairs, NoisyInputs, UniformBox, UnlabelledInputs
 from .infinite import InfiniteNetwork, ScaleTuning
 from .laplace import Evidence, Laplace, Tuning, train_with_evidence
-from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
-from .predicting import predict
-from .prediction import Prediction
+from .likelihoods.base import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
+from .predicting.network import predict
+from .prediction.base import Prediction
 from .priors import Erf, FractionalStep, FractionalTanh, Prior, Stable, Step
 from .running import sample
 from .samplers import (
@@ -48,6 +48,7 @@ from .samplers import (
     per_example_closure,
 )
 from .samples import RunningAverage, Samples
+from .storage.checkpoints import load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
 

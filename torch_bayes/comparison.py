@@ -9,7 +9,7 @@ import torch
 
 from .infinite import InfiniteNetwork
 from .laplace import Laplace
-from .likelihoods import Bernoulli, Categorical
+from .likelihoods.base import Bernoulli, Categorical
 
 Fitted = Laplace | InfiniteNetwork
 

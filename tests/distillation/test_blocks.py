@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import torch_bayes as tb
 from support import assert_same_bits, fixed_data, flat, mlp, needs_cuda
+from torch_bayes.compiling import tracing
 from torch_bayes.distillation.blocks import Blocks
-from torch_bayes.running import compiling
 
 X, Y = fixed_data()
 
@@ -148,7 +148,7 @@ def test_what_blocks_would_skip_is_refused():
 
 @needs_cuda
 def test_on_a_gpu_the_default_replays_or_says_why_not(monkeypatch):
-    monkeypatch.setattr(compiling, "_STEPS_TO_TRACE", 0)
+    monkeypatch.setattr(tracing, "_STEPS_TO_TRACE", 0)
     replays, original = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(original(g)))
     build("cuda", student_inputs=tb.MixedPairs(0.1)).fit((X, Y), steps=87)

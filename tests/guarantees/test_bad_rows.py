@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torch_bayes as tb
-from torch_bayes.running import minibatches
-from torch_bayes.running.screening import check_data
+from torch_bayes.data import minibatches
+from torch_bayes.screening.rows import check_data
 
 X = torch.linspace(-1, 1, 180).view(60, 3)
 Y = X.sum(1)

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import torch_bayes as tb
-from torch_bayes.recipes import cli, ica
+from torch_bayes.recipes import cli
+from torch_bayes.recipes.papers import ica
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """

@@ -15,8 +15,8 @@ from torch.utils.data import (
 )
 
 import torch_bayes as tb
-from torch_bayes.running import counting
-from torch_bayes.running.screening import check_data
+from torch_bayes.screening import counting
+from torch_bayes.screening.rows import check_data
 
 X = torch.linspace(-1, 1, 180).view(60, 3)
 Y, LABELS = X.sum(1), (X[:, 0] > 0).long()

@@ -233,7 +233,7 @@ def test_a_prior_draws_and_pulls_on_no_padding_row_but_a_tied_one():
 
 @pytest.mark.parametrize("in_blocks", [False, True])
 def test_the_distillers_teacher_keeps_the_row(in_blocks, monkeypatch):
-    monkeypatch.setattr("torch_bayes.running.compiling._compiled", lambda traced, example: traced)
+    monkeypatch.setattr("torch_bayes.compiling.tracing._compiled", lambda traced, example: traced)
     teacher, student = Bag(0.5), Bag()
     sampler, optimizer = make(tb.SGHMC, teacher.parameters()), torch.optim.SGD(student.parameters())
     distiller = tb.Distiller(teacher, sampler, student, optimizer, likelihood=LIKELIHOOD)

@@ -5,8 +5,8 @@ import io
 
 import pytest
 
-from torch_bayes.recipes.finetune_data import read_texts
-from torch_bayes.recipes.table_file import read_sheet
+from torch_bayes.recipes.finetune.data import read_texts
+from torch_bayes.recipes.tables.reading import read_sheet
 
 READERS = {
     "regression": lambda path: read_sheet(path).column("text", "").cells,

@@ -15,8 +15,12 @@ import pytest
 import torch
 
 import torch_bayes as tb
-from torch_bayes.recipes import cli, cubic, finetune, mnist_data, regression
-from torch_bayes.recipes.output import CHECKPOINT, RESULTS, OutputFolder
+from torch_bayes.recipes import cli
+from torch_bayes.recipes.common.output import CHECKPOINT, RESULTS, OutputFolder
+from torch_bayes.recipes.finetune import recipe as finetune
+from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.papers import cubic
+from torch_bayes.recipes.tables import recipe as regression
 
 QUICK = ("--methods", "sgd", "--effort", 0.001, "--splits", 1)
 REFUSAL = "Another run is writing to {}. Let it finish, or give another --out."

@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 import stored_cases
 import torch_bayes as tb
 from support import assert_same_bits, fixed_data, mlp
-from torch_bayes import digests
+from torch_bayes.storage import digests
 
 DATA = fixed_data()
-FORMAT_1 = Path(stored_cases.__file__).parent / "stored" / "format_1"
+FORMAT_1 = Path(stored_cases.__file__).parents[1] / "stored" / "format_1"
 
 
 def sample(folder, data=DATA, model=None, steps=4, count=20, **options):

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import torch_bayes as tb
 from support import assert_within_error
-from torch_bayes.recipes.gold import hmc_samples
-from torch_bayes.recipes.gp_vs_network import Network, finite_log_evidence
+from torch_bayes.recipes.papers.gold import hmc_samples
+from torch_bayes.recipes.papers.gp_vs_network import Network, finite_log_evidence
 from wide import Net, applying, stack
 
 POINTS = torch.tensor([[1.0, 0.2], [0.7, 0.6], [-1.2, 0.5], [0.0, 0.0]])

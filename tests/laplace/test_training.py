@@ -13,7 +13,7 @@ import torch_bayes as tb
 from architectures import Net
 from support import assert_same_bits, needs_cuda
 from torch_bayes.laplace.second_order import train_by_gauss_newton
-from torch_bayes.recipes import mnist_data
+from torch_bayes.recipes.mnist import data as mnist_data
 
 
 def network(*widths, activation=nn.Tanh):

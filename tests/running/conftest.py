@@ -2,7 +2,8 @@ import pytest
 
 from support import fixed_data, needs_cuda
 from torch_bayes import SGHMC, Categorical
-from torch_bayes.running import compiling, sample
+from torch_bayes.compiling import tracing
+from torch_bayes.running import sample
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -13,7 +14,7 @@ def device(request):
 @pytest.fixture
 def traced(monkeypatch):
     """Even the shortest run is traced, and on a GPU replayed."""
-    monkeypatch.setattr(compiling, "_STEPS_TO_TRACE", 0)
+    monkeypatch.setattr(tracing, "_STEPS_TO_TRACE", 0)
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, assert_within_error, fixed_data, mlp, needs_cuda
-from torch_bayes.running import compiling, minibatches, replay
+from torch_bayes.compiling import replay, tracing
+from torch_bayes.data import minibatches
 from torch_bayes.running.shuffling import Shuffle
 
 X, Y = fixed_data()
@@ -243,9 +244,7 @@ def test_compiling_leaves_the_validation_of_distributions_on(monkeypatch):
         return traced
 
     monkeypatch.setattr(torch, "compile", first_use)
-    compiling.accelerated(
-        lambda x: [x + 1], [torch.ones(1)], compiling.Level.COMPILED, required=True
-    )
+    tracing.accelerated(lambda x: [x + 1], [torch.ones(1)], tracing.Level.COMPILED, required=True)
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0, -1)
 
@@ -254,8 +253,8 @@ def test_a_compiler_that_fails_leaves_the_trace(run, monkeypatch):
     def fail(*_, **__):
         raise OSError("no C++ compiler")
 
-    monkeypatch.setattr("torch_bayes.running.compiling._STEPS_TO_TRACE", 0)
-    monkeypatch.setattr("torch_bayes.running.compiling._STEPS_TO_COMPILE", 0)
+    monkeypatch.setattr("torch_bayes.compiling.tracing._STEPS_TO_TRACE", 0)
+    monkeypatch.setattr("torch_bayes.compiling.tracing._STEPS_TO_COMPILE", 0)
     monkeypatch.setattr(torch, "compile", fail)
     with pytest.warns(UserWarning, match=r"cannot be compiled \(no C\+\+ compiler\)"):
         assert_same_draws(run(mlp()), by_hand(mlp(), whole))

@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, assert_within_error, fixed_data, mlp
-from torch_bayes.running import exact_chains, minibatches, rewrites
+from torch_bayes.compiling import rewrites
+from torch_bayes.data import minibatches
+from torch_bayes.running import exact_chains
 
 X = fixed_data()[0].double()
 Y = X[:, :2].sin()

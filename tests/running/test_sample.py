@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, fixed_data, mlp, needs_cuda, sgld
-from torch_bayes.digests import digest
 from torch_bayes.running import loop, memory
+from torch_bayes.storage.digests import digest
 
 X, Y = fixed_data()
 

@@ -102,7 +102,7 @@ def kill_many_times(root, kills):
 def test_a_run_that_is_killed_at_random_loses_no_draw(tmp_path, kills):
     code = f"""
 import json, runpy, sys, torch
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+sys.path.insert(0, {str(Path(__file__).parents[1] / "helpers")!r})
 torch.set_num_threads(1)
 print(json.dumps(runpy.run_path({__file__!r})["kill_many_times"]({str(tmp_path)!r}, {kills})))
 """

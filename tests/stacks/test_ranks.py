@@ -35,7 +35,7 @@ from one_chain import (
 )
 from ranks import error_of, launch, needs_fork, torchrun
 from support import assert_same_bits
-from torch_bayes import files
+from torch_bayes.storage import files
 
 pytestmark = needs_fork
 

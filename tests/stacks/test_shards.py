@@ -35,7 +35,7 @@ from one_chain import (
 )
 from ranks import error_of, needs_fork
 from support import assert_same_bits
-from torch_bayes import shards
+from torch_bayes.distributed import shards
 
 pytestmark = needs_fork
 

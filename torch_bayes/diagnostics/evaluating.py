@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .. import shards
-from ..batches import Batch, Forward, batches, call_model, device_of, evaluating, is_one_batch
 from ..checks import all_finite
-from ..examples import checked_targets, placed_batches, refuse_harmful_rows, targets_of
-from ..feed import Feed
-from ..likelihoods import Likelihood, checked_likelihood, terms_by_row
+from ..data.batches import Batch, Forward, batches, call_model, device_of, evaluating, is_one_batch
+from ..data.examples import checked_targets, placed_batches, refuse_harmful_rows, targets_of
+from ..data.feed import Feed
+from ..distributed import shards
+from ..likelihoods.base import Likelihood, checked_likelihood, terms_by_row
+from ..models.stage import Stage, swapping
+from ..models.wrappers import unwrapped
 from ..priors import Prior
 from ..randomness import seeded
 from ..samples.snapshots import Snapshot, Subject
-from ..stage import Stage, swapping
-from ..wrappers import unwrapped
 
 Result = TypeVar("Result")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ..batches import Forward
 from ..checks import as_count, as_real
-from ..likelihoods import Likelihood
+from ..data.batches import Forward
+from ..likelihoods.base import Likelihood
 from .evaluating import Evaluator
 from .spectra import Spectra
 

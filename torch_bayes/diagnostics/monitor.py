@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from torch import nn
 
-from ..batches import Forward, is_one_batch
 from ..checks import as_count
-from ..feed import Feed
-from ..likelihoods import Likelihood
+from ..data.batches import Forward, is_one_batch
+from ..data.feed import Feed
+from ..likelihoods.base import Likelihood
 from ..priors import Prior
 from ..randomness import keyed_seed, seeded
 from ..samplers import Sampler

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..prediction import Prediction
+from ..prediction.base import Prediction
 from .scores import calibration, score
 from .verdict import Verdict
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..batches import Batch
-from ..examples import targets_of
-from ..feed import Feed
+from ..data.batches import Batch
+from ..data.examples import targets_of
+from ..data.feed import Feed
 from ..priors.padding import padding_rows
 from ..samplers import SGHMC, SGNHT, Sampler, groups
 from ..samplers.padding import has_gradient

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..checks import as_count
-from ..prediction import Prediction
-from ..targets import IGNORED, class_labels, matched
+from ..data.targets import IGNORED, class_labels, matched
+from ..prediction.base import Prediction
 
 
 class Calibration(NamedTuple):

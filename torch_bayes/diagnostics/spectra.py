@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..batches import Batch
+from ..data.batches import Batch
 from ..randomness import seeded
 from ..samples.snapshots import Snapshot
 from .evaluating import Evaluator

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..batches import Batch, device_of
-from ..running.compiling import Function, Level, accelerated, restoring
-from ..running.minibatches import Block, Streamed
-from ..running.objective import Loss, Objective
-from ..running.plan import has_step_hooks, plan, rules_at, why_not_plannable
-from ..running.replay import Replay
+from ..compiling.objective import Loss, Objective
+from ..compiling.plan import has_step_hooks, plan, rules_at, why_not_plannable
+from ..compiling.replay import Replay
+from ..compiling.tracing import Function, Level, accelerated, restoring
+from ..data.batches import Batch, device_of
+from ..data.minibatches import Block, Streamed
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.collecting import next_draw
 from ..samples.snapshots import Subject

@@ -14,21 +14,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
-from ..batches import Batch, Forward, as_batch, call_model, device_of
 from ..checks import DivergenceError, all_finite, as_count, as_seed, divergence_message
-from ..feed import Feed
-from ..layers import check_same_layers, packed_layers, unpacked_layers
-from ..likelihoods import Likelihood
-from ..predicting import concatenate, join, outputs_of
-from ..prediction import GaussianMixture, Prediction, summary
+from ..compiling.tracing import Level, fall_back, level_for
+from ..data.batches import Batch, Forward, as_batch, call_model, device_of
+from ..data.feed import Feed
+from ..data.minibatches import on_device, peek
+from ..likelihoods.base import Likelihood
+from ..models.layers import check_same_layers, packed_layers, unpacked_layers
+from ..predicting.network import concatenate, join, outputs_of
+from ..prediction.base import GaussianMixture, Prediction, summary
 from ..randomness import seeded
-from ..running.assembly import check_whole_data
-from ..running.compiling import Level, fall_back, level_for
-from ..running.minibatches import on_device, peek
-from ..running.screening import check_data
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.collecting import Thinning
+from ..screening.rows import check_data, check_whole_data
 from .blocks import Student, plain_attributes, trained_by, why_not_in_blocks
 from .fitting import BlockFitter
 from .inputs import STATELESS, TRACEABLE, UnlabelledInputs

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..gaussian_prediction import GaussianPrediction
-from ..likelihoods import Bernoulli, HeteroscedasticGaussian, Likelihood
-from ..prediction import ClassPrediction, GaussianMixture, Prediction, lacks
+from ..likelihoods.base import Bernoulli, HeteroscedasticGaussian, Likelihood
+from ..prediction.base import ClassPrediction, GaussianMixture, Prediction, lacks
+from ..prediction.gaussian import GaussianPrediction
 
 
 class EpistemicShare(Likelihood):

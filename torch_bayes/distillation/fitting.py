@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..batches import Batch
 from ..checks import DivergenceError, all_finite, divergence_message
+from ..compiling.tracing import Level
+from ..data.batches import Batch
+from ..data.minibatches import Streamed, form_of, tensors_of
 from ..randomness import seeded
-from ..running.compiling import Level
-from ..running.minibatches import Streamed, form_of, tensors_of
 from ..samples.collecting import STEPS_BETWEEN_CHECKS, next_draw
 from .blocks import Blocks, Student, fingerprint
 from .teachers import ChainTeacher

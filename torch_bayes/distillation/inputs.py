@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
-from ..batches import Batch, as_batch, batches, is_one_batch
 from ..checks import as_count, as_real
+from ..data.batches import Batch, as_batch, batches, is_one_batch
 from ..randomness import seeded
 
 

@@ -5,18 +5,18 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from ..batches import Batch, Forward, call_model, device_of
 from ..checks import DivergenceError
-from ..examples import checked_targets
+from ..data.batches import Batch, Forward, call_model, device_of
+from ..data.examples import checked_targets
 from ..infinite import InfiniteNetwork
-from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import RepeatedPredictions
-from ..prediction import GaussianMixture, Prediction
+from ..likelihoods.base import Likelihood, checked_likelihood
+from ..likelihoods.slips import check_batch
+from ..models.stage import Stage
+from ..predicting.network import RepeatedPredictions
+from ..prediction.base import GaussianMixture, Prediction
 from ..samplers import SGFS, Sampler, SubsampledMetropolis
 from ..samples import Samples
 from ..samples.collecting import Thinning
-from ..slips import check_batch
-from ..stage import Stage
 
 
 class Posterior(Protocol):

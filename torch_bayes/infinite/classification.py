@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..targets import IGNORED
+from ..data.targets import IGNORED
 
 _MOST_STEPS, _MOST_HALVINGS = 100, 30
 _TOLERANCE = 1e-7  # On a logit. Newton's method squares it in the one step that follows.

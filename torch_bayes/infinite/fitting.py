@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..batches import Batch, batches
 from ..checks import check_fits
-from ..examples import checked_batches, checked_targets
-from ..fingerprint import Fingerprint
-from ..likelihoods import Categorical, Gaussian, Likelihood
-from ..targets import IGNORED, class_labels, matched
+from ..data.batches import Batch, batches
+from ..data.examples import checked_batches, checked_targets
+from ..data.fingerprint import Fingerprint
+from ..data.targets import IGNORED, class_labels, matched
+from ..likelihoods.base import Categorical, Gaussian, Likelihood
 from .classification import Classification
 from .kernel import Kernel
 from .regression import Regression

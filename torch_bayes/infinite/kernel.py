@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches import NO_INPUTS, batches
 from ..checks import all_finite, check_fits
+from ..data.batches import NO_INPUTS, batches
 from .moments import Moments
 from .quadrature import recomputed
 from .reading import Reader

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..checks import check_fits
-from ..gaussian_prediction import GaussianPrediction, square_root
-from ..logits import average_over_logits
-from ..predicting import join
-from ..prediction import Prediction
+from ..predicting.logits import average_over_logits
+from ..predicting.network import join
+from ..prediction.base import Prediction
+from ..prediction.gaussian import GaussianPrediction, square_root
 from .classification import Classification
 from .fitting import Posterior, Problem
 from .regression import Regression

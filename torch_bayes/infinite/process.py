@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from .. import names
-from ..batches import Forward
 from ..checks import as_count, as_seed
-from ..fingerprint import Fingerprint
-from ..likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, one_of
-from ..names import Groups, Names
-from ..prediction import Prediction
+from ..data.batches import Forward
+from ..data.fingerprint import Fingerprint
+from ..likelihoods.base import Bernoulli, Categorical, Gaussian, Likelihood, one_of
+from ..models import names
+from ..models.names import Groups, Names
+from ..prediction.base import Prediction
 from ..priors import Prior
 from ..progress import progress_bar
 from . import tuning

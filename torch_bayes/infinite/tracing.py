@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..batches import Forward, device_of
-from ..copies import private_copy
+from ..data.batches import Forward, device_of
 from ..priors import FractionalTanh
+from ..samples.copies import private_copy
 from .operations import known_class
 
 PROBE_ROWS = 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..ranks import Ranks, has_peers
+from ..distributed.ranks import Ranks, has_peers
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler
 from .collector import NO_DEEPSPEED, Collector, the_sampler

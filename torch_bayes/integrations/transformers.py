@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..checkpoints import load_checkpoint, save_checkpoint
 from ..samplers import Sampler, groups
+from ..storage.checkpoints import load_checkpoint, save_checkpoint
 from .collector import NO_DEEPSPEED, Collector, the_sampler
 
 try:

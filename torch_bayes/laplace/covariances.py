@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_fits
-from ..gaussian_prediction import square_root
+from ..prediction.gaussian import square_root
 from .blocks import SLICE, Jacobian
 from .structures import Dense, Factorised
 from .structures.factorised import times

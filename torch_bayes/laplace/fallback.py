@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches import Batch
+from ..data.batches import Batch
 from .network import Network
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from ..batches import batches, call_model, is_one_batch
 from ..checks import DivergenceError
-from ..feed import Feed
+from ..data.batches import batches, call_model, is_one_batch
+from ..data.feed import Feed
 from ..randomness import seeded
 from .evidence import Hyperparameters, tune
 from .problem import Problem, floored

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..batches import Batch, batches, is_one_batch
-from ..examples import checked_batches, checked_targets
-from ..fingerprint import Fingerprint
-from ..likelihoods import Gaussian, Likelihood
+from ..data.batches import Batch, batches, is_one_batch
+from ..data.examples import checked_batches, checked_targets
+from ..data.fingerprint import Fingerprint
+from ..likelihoods.base import Gaussian, Likelihood
 from .blocks import Jacobian
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network

@@ -8,16 +8,17 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch import nn
 
-from .. import likelihoods, names
-from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
-from ..files import PathLike
-from ..fingerprint import Fingerprint
-from ..likelihoods import Bernoulli, Categorical, Likelihood, one_of
-from ..names import Groups, Names
-from ..prediction import Prediction
+from ..data.batches import Forward
+from ..data.fingerprint import Fingerprint
+from ..likelihoods import base as likelihoods
+from ..likelihoods.base import Bernoulli, Categorical, Likelihood, one_of
+from ..models import names
+from ..models.names import Groups, Names
+from ..prediction.base import Prediction
 from ..progress import progress_bar
 from ..samples import Samples
+from ..storage.files import PathLike
 from . import evidence, prior, storing, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fitting import Fit, count_examples, fit_curvature, noise_of, peek

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..batches import Batch, batches, tensors_in
 from ..checks import check_fits
+from ..data.batches import Batch, batches, tensors_in
 from . import fallback
 from .blocks import Block, Jacobian
 from .layers import UnservedLayerError

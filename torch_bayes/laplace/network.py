@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, Forward, call_model, uncompiled
 from ..checks import all_finite
-from ..copies import private_copy
-from ..digests import bytes_of
-from ..likelihoods import Likelihood
+from ..data.batches import Batch, Forward, call_model, uncompiled
+from ..data.targets import as_columns
+from ..likelihoods.base import Likelihood
+from ..likelihoods.slips import check_batch
+from ..samples.copies import private_copy
 from ..samples.snapshots import Subject
-from ..slips import check_batch
-from ..targets import as_columns
+from ..storage.digests import bytes_of
 
 # BackPACK's context is process-wide, and a pass swaps parts of the copy for its duration.
 ONE_PASS_AT_A_TIME = threading.RLock()

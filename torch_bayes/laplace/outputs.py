@@ -6,14 +6,8 @@ import torch
 from torch import Tensor
 
 from ..checks import all_finite
-from ..likelihoods import (
-    Bernoulli,
-    Categorical,
-    Gaussian,
-    HeteroscedasticGaussian,
-    Likelihood,
-)
-from ..targets import IGNORED, class_labels, matched
+from ..data.targets import IGNORED, class_labels, matched
+from ..likelihoods.base import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 
 KINDS = (Categorical, Bernoulli, Gaussian, HeteroscedasticGaussian)
 

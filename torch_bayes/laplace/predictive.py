@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..batches import NO_INPUTS, Batch, batches
 from ..checks import all_finite, check_fits
-from ..copies import samples_on_a_copy
-from ..files import PathLike
-from ..gaussian_prediction import GaussianPrediction
-from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
-from ..logits import average_over_logits
-from ..predicting import concatenate, join
-from ..prediction import ClassPrediction, Prediction, lacks
+from ..data.batches import NO_INPUTS, Batch, batches
+from ..likelihoods.base import Gaussian, HeteroscedasticGaussian, Likelihood
+from ..likelihoods.slips import check_outputs
+from ..predicting.logits import average_over_logits
+from ..predicting.network import concatenate, join
+from ..prediction.base import ClassPrediction, Prediction, lacks
+from ..prediction.gaussian import GaussianPrediction
 from ..priors.padding import restore_padding
 from ..samples import Samples
 from ..samples.averaging import Average
-from ..slips import check_outputs
+from ..samples.copies import samples_on_a_copy
+from ..storage.files import PathLike
 from . import covariances
 from .blocks import Block
 from .covariances import BlockSpread, HeadSpread, Rotated, Spread

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_real
-from ..names import Groups, Names, grouped, matching, refuse_shadowed
+from ..models.names import Groups, Names, grouped, matching, refuse_shadowed
 
 PriorPrecision = float | Tensor | Mapping[str, float | Tensor]
 Precisions = dict[str, Tensor]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..batches import ONE_GRAPH, Batch
-from ..names import layer_of
+from ..data.batches import ONE_GRAPH, Batch
+from ..models.names import layer_of
 from . import fallback
 from .blocks import Block, Jacobian
 from .layers import UnservedLayerError, is_factored

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..batches import batches
-from ..likelihoods import Likelihood
+from ..data.batches import batches
+from ..likelihoods.base import Likelihood
 from .evidence import Hyperparameters
 from .fitting import Fit, fit_curvature
 from .linearisation import Plan

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..examples import checked_targets
-from ..likelihoods import Likelihood
-from ..targets import as_columns, matched
+from ..data.examples import checked_targets
+from ..data.targets import as_columns, matched
+from ..likelihoods.base import Likelihood
 from .fitting import noise_of, peek
 from .linearisation import Plan, chunks
 from .network import Network

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..examples import checked_targets
-from ..likelihoods import Likelihood
+from ..data.examples import checked_targets
+from ..likelihoods.base import Likelihood
 from .evidence import Hyperparameters, assess, reestimated
 from .fitting import Fit
 from .linearisation import chunks

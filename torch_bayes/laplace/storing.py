@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import files
-from ..batches import Forward
-from ..fingerprint import Fingerprint
-from ..layers import Layers, check_same_layers, layers_of
-from ..wrappers import plain_names
+from ..data.batches import Forward
+from ..data.fingerprint import Fingerprint
+from ..models.layers import Layers, check_same_layers, layers_of
+from ..models.wrappers import plain_names
+from ..storage import files
 from .blocks import Block
 from .fitting import Fit
 from .linearisation import Plan

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..batches import Batch
+from ..data.batches import Batch
 from .blocks import Block
 from .linearisation import Plan
 from .network import Network

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import names
-from ..batches import Forward
 from ..checks import as_count, as_real, as_seed
-from ..copies import private_copy
-from ..likelihoods import Gaussian, Likelihood
-from ..names import Groups, Names
+from ..data.batches import Forward
+from ..likelihoods.base import Gaussian, Likelihood
+from ..models import names
+from ..models.names import Groups, Names
 from ..progress import progress_bar
+from ..samples.copies import private_copy
 from . import prior
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal
 
-from ..batches import NO_INPUTS, Batch, Forward, batches, call_model, device_of, tensors_in
 from ..checks import check_fits
-from ..copies import private_copy
+from ..data.batches import NO_INPUTS, Batch, Forward, batches, call_model, device_of, tensors_in
 from ..randomness import seeded
+from ..samples.copies import private_copy
 from ..samples.snapshots import Subject
 from .padding import restore_padding
 

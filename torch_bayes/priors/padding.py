@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
-from .. import shards
+from ..distributed import shards
 
 
 def padding_rows(modules: Iterable[nn.Module]) -> dict[Tensor, int]:

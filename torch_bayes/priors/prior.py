@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, constraints
 
-from .. import names, shards
-from ..batches import Forward
 from ..checks import as_count, as_seed
-from ..copies import samples_on_a_copy
-from ..files import PathLike
-from ..likelihoods import Likelihood
-from ..names import Names
+from ..data.batches import Forward
+from ..data.targets import is_readable
+from ..distributed import shards
+from ..likelihoods.base import Likelihood
+from ..models import names
+from ..models.names import Names
 from ..samples import Samples
-from ..targets import is_readable
+from ..samples.copies import samples_on_a_copy
+from ..storage.files import PathLike
 from . import drawing, scaling
 from .padding import named_padding_rows
 from .scaling import Families, Scales

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Cauchy, Distribution, Laplace, Normal, StudentT, Uniform
 
-from .. import names
 from ..checks import as_real
+from ..models import names
 from .stable import Stable
 from .units import FractionalTanh
 

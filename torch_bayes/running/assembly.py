@@ -6,24 +6,32 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch, Forward, is_one_batch
-from ..feed import Feed
-from ..names import layer_of
+from ..compiling.objective import Objective, on_a_replica
+from ..compiling.plan import why_step_matters
+from ..compiling.tracing import Level, fall_back
+from ..data.batches import Batch, Forward
+from ..data.feed import Feed
+from ..data.minibatches import (
+    Minibatches,
+    Resident,
+    Streamed,
+    is_stored,
+    on_device,
+    peek,
+    tensors_of,
+)
+from ..models.names import layer_of
 from ..randomness import keyed_seed, seeded
-from ..samplers import Sampler, groups
+from ..samplers import groups
 from ..samples.collecting import refuse_running_statistics
 from ..samples.snapshots import Snapshot, Subject
+from ..screening.counting import check_num_data
+from ..screening.rows import Inquest, Screen, check_whole_data
 from . import memory
 from .chains import Chains
-from .compiling import Level, fall_back
-from .counting import check_num_data
 from .exact_chains import ExactChains
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE, outputs_on
-from .minibatches import Minibatches, Resident, Streamed, is_stored, on_device, peek, tensors_of
-from .objective import Objective, on_a_replica
-from .plan import why_step_matters
-from .screening import Inquest, Screen
 from .shuffling import Shuffle
 from .starts import Init, starts
 from .stepped_chains import SteppedChains
@@ -112,14 +120,6 @@ def _starts(
 def _check_exact(template: Template, model: nn.Module, data: Any, batch_size: int | None) -> None:
     refuse_running_statistics(model)
     check_whole_data(template.sampler, data, batch_size)
-
-
-def check_whole_data(sampler: Sampler, data: Any, batch_size: int | None) -> None:
-    if batch_size is not None or not is_one_batch(data):
-        raise ValueError(
-            f"{type(sampler).__name__} needs all the data at each step: pass them as one "
-            "(x, y) or mapping, with no batch_size. For minibatches use tb.SGLD or tb.SGHMC."
-        )
 
 
 def _minibatches(

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches import Batch, evaluating
+from ..compiling.objective import Objective
+from ..data.batches import Batch, evaluating
 from ..randomness import seeded
 from ..samplers import Sampler
 from ..samples.collecting import Report
 from ..samples.snapshots import Snapshot
+from ..screening.rows import Inquest
 from .hierarchy import Hierarchy
-from .objective import Objective
-from .screening import Inquest
 from .template import Template
 
 _RUNAWAY = 1e15

@@ -10,7 +10,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..batches import Batch
+from ..compiling.objective import Objective
+from ..compiling.tracing import Level
+from ..data.batches import Batch
 from ..samplers import groups
 from ..samplers.metropolis import starting
 from ..samplers.metropolis.base import MetropolisSampler
@@ -20,9 +22,7 @@ from ..samplers.metropolis.target import Point, Target
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
 from .chains import Chains
-from .compiling import Level
 from .hierarchy import NOISE, Hierarchy, Outputs
-from .objective import Objective
 from .template import Template
 from .trajectories import Trajectories
 

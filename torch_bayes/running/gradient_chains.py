@@ -7,7 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..batches import Batch
+from ..compiling.objective import Objective
+from ..compiling.plan import plan, rules_at
+from ..compiling.replay import Replay
+from ..compiling.tracing import Function, Level, fastest, over_chains, restoring
+from ..data.batches import Batch
+from ..data.minibatches import Minibatches
 from ..kernels import stream_keys
 from ..randomness import seeded
 from ..samplers import bounds, groups
@@ -16,12 +21,7 @@ from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
 from .chains import Chains
-from .compiling import Function, Level, fastest, over_chains, restoring
 from .hierarchy import NOISE, Hierarchy, Outputs
-from .minibatches import Minibatches
-from .objective import Objective
-from .plan import plan, rules_at
-from .replay import Replay
 from .template import Template
 
 

@@ -8,11 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..batches import Batch, batches, is_one_batch
 from ..checks import DivergenceError
+from ..compiling.objective import Loss, Objective
+from ..data.batches import Batch, batches, is_one_batch
 from ..samplers import Gibbs, Sampler
 from ..samples.snapshots import Snapshot
-from .objective import Loss, Objective
 
 NOISE = "likelihood.std"
 _LEAST_ROWS = 1024  # In a part of the data. Nothing is kept for a backward pass, so they fit.

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.utils.data import DataLoader, TensorDataset
 
-from ..digests import defining_parts, digest
 from ..randomness import all_seeded
+from ..storage.digests import defining_parts, digest
 from .reading import digest_of_items, outline
 from .template import Template
 

@@ -14,7 +14,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..checks import DivergenceError, divergence_message
-from ..feed import Feed
+from ..data.feed import Feed
 from ..randomness import seeded
 from ..samples import Samples
 from ..samples.collecting import STEPS_BETWEEN_CHECKS, next_draw

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import checks
-from ..batches import Batch
+from ..compiling.objective import Objective
+from ..data.batches import Batch
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.metropolis.warmup import check_dense_fits
 from ..samples.snapshots import Snapshot
-from .objective import Objective
 
 _SHARE_OF_FREE = 0.9
 _LARGEST_REUSED = 31 << 20

@@ -13,13 +13,13 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ..batches import batches
-from ..digests import digest
-from ..examples import targets_of
-from ..fingerprint import Fingerprint
+from ..data.batches import batches
+from ..data.examples import targets_of
+from ..data.fingerprint import Fingerprint
+from ..data.minibatches import is_stored
 from ..randomness import all_seeded
-from .counting import rows_of, tensors_behind
-from .minibatches import is_stored
+from ..screening.counting import rows_of, tensors_behind
+from ..storage.digests import digest
 
 _OF_ALL_ROWS = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
 

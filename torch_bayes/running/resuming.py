@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import files
-from ..checkpoints import load_checkpoint, save_checkpoint
+from ..storage import files
+from ..storage.checkpoints import load_checkpoint, save_checkpoint
 
 _NAME = "chains.safetensors"
 

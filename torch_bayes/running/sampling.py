@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batches import Forward
 from ..checks import as_count, as_seed
-from ..files import PathLike
-from ..likelihoods import Likelihood, checked_likelihood
+from ..compiling.tracing import level_for
+from ..data.batches import Forward
+from ..likelihoods.base import Likelihood, checked_likelihood
 from ..priors import Prior
 from ..priors.prior import unvalidated
 from ..randomness import seeded
 from ..samples import Samples
 from ..samples.collecting import next_draw
 from ..samples.snapshots import Subject
+from ..storage.files import PathLike
 from . import memory
 from .assembly import assembled
-from .compiling import level_for
 from .identity import Identity, structure_of
 from .loop import Loop
 from .resuming import Checkpoint

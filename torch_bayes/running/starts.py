@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from ..batches import device_of
-from ..copies import private_copy
+from ..data.batches import device_of
 from ..priors.padding import restore_padding
 from ..randomness import seeded
 from ..samplers import groups
+from ..samples.copies import private_copy
 from ..samples.snapshots import Snapshot, Subject
 from .template import Template
 

@@ -12,15 +12,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch
+from ..compiling.objective import Objective
+from ..data.batches import Batch
+from ..data.minibatches import Minibatches
 from ..randomness import keyed_seed, seeded
 from ..samplers import Sampler, groups
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
 from .chains import Chains
 from .hierarchy import NOISE, Hierarchy, Outputs
-from .minibatches import Minibatches
-from .objective import Objective
 from .template import Template
 
 

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..batches import device_of
 from ..checks import as_count
-from ..likelihoods import Gaussian, Likelihood
+from ..compiling.plan import FAMILIES, why_not_runnable
+from ..data.batches import device_of
+from ..likelihoods.base import Gaussian, Likelihood
 from ..priors import Prior
 from ..priors.prior import is_centred_gaussian
 from ..samplers import Gibbs, Sampler, groups
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.snapshots import Snapshot, Subject
-from .plan import FAMILIES, why_not_runnable
 
 MakeSampler = Callable[[list[nn.Parameter]], Sampler]
 MakeScheduler = Callable[[Any], LRScheduler]

@@ -8,15 +8,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..batches import Batch
+from ..compiling.objective import Objective
+from ..compiling.replay import Replay
+from ..compiling.tracing import Function, Level, fall_back, fastest, over_chains
+from ..data.batches import Batch
 from ..samplers.metropolis.integrator import leapfrog
 from ..samplers.metropolis.metric import Metric
 from ..samplers.metropolis.requests import Request, Trajectory, Visit
 from ..samplers.metropolis.target import Point, Potential
 from ..samples.snapshots import Snapshot
-from .compiling import Function, Level, fall_back, fastest, over_chains
-from .objective import Objective
-from .replay import Replay
 
 # On the CPU, calling a compiled function costs a fifth of a small network's step. So a long
 # trajectory goes several steps to a call, if the user has asked to compile whatever that takes.

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import digests, shards
-from ..ranks import Ranks
+from ..distributed import shards
+from ..distributed.ranks import Ranks
+from ..storage import digests
 from .groups import Group
 
 _VALUES_IN_A_DIGEST = 64

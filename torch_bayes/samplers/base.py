@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from .. import shards
 from ..checks import as_count, as_seed
+from ..distributed import shards
+from ..distributed.ranks import Ranks, has_peers, ranks_holding
 from ..priors.padding import row_of
-from ..ranks import Ranks, has_peers, ranks_holding
 from . import agreement, groups
 from .groups import Group
 from .lookout import Lookout

@@ -5,7 +5,7 @@ import numbers
 
 from torch import Tensor
 
-from .. import shards
+from ..distributed import shards
 from .groups import Group
 
 Bounds = tuple[float | None, float | None]

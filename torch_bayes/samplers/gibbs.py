@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import shards
 from ..checks import DivergenceError, as_real
-from ..likelihoods import Gaussian, Likelihood
+from ..data.targets import as_columns, matched
+from ..distributed import shards
+from ..likelihoods.base import Gaussian, Likelihood
 from ..randomness import keyed_seed
-from ..targets import as_columns, matched
 from . import groups
 from .base import Sampler
 from .groups import Group

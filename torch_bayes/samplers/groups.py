@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import shards
 from ..checks import as_count, as_real, as_seed
+from ..distributed import shards
 
 Group = dict[str, Any]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import unserializable_hook
 
-from ..ranks import objects_newer_than
+from ..distributed.ranks import objects_newer_than
 
 
 class Holders:

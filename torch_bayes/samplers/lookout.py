@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .. import shards
+from ..distributed import shards
 from ..priors.padding import padding_rows, row_of
 from . import keys
 from .groups import Group

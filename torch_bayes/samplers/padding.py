@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import shards
+from ..distributed import shards
 from ..priors.padding import padding_rows, row_of
 
 Gradients = Callable[[], Mapping[Tensor, Tensor]]

@@ -6,10 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..batches import Forward, as_batch, call_model, device_of
 from ..checks import check_fits
-from ..likelihoods import Likelihood, checked_likelihood, terms_by_row
-from ..replicas import replica
+from ..data.batches import Forward, as_batch, call_model, device_of
+from ..likelihoods.base import Likelihood, checked_likelihood, terms_by_row
+from ..models.replicas import replica
 from ..samples import batch_norm
 from ..samples.snapshots import Snapshot, Subject
 

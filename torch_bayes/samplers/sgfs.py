@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .. import shards
 from ..checks import DivergenceError, as_real, check_fits, divergence_message
+from ..distributed import shards
 from ..kernels import keyed_normals, reference, stream_key
 from . import groups, scores
 from .base import Sampler, refuse_scaled_closure

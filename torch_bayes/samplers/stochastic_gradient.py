@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self, overload
 import torch
 from torch import Tensor
 
-from .. import shards
 from ..checks import divergence_message
+from ..distributed import shards
 from ..kernels import Coefficient, Kernel, Rule, Update, choose_kernel, reference, stream_key
 from . import bounds, groups
 from .base import Loss, Sampler, refuse_scaled_closure

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import shards
-from ..ranks import Ranks, ranks_sharding
+from ..distributed import shards
+from ..distributed.ranks import Ranks, ranks_sharding
 from .ledger import Draw, Ledger
 from .snapshots import PRIOR, Snapshot
 from .stores import Description, DroppedError, MemoryStore, Reader, Store

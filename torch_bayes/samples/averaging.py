@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks import DivergenceError, all_finite, check_fits
-from ..prediction import ClassPrediction, GaussianMixture, Prediction, summary
+from ..prediction.base import ClassPrediction, GaussianMixture, Prediction, summary
 
 
 class Average:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..checks import DivergenceError, as_count, divergence_message
-from ..ranks import Ranks, all_finite_everywhere, ranks_sharding
+from ..distributed.ranks import Ranks, all_finite_everywhere, ranks_sharding
 from .snapshots import PRIOR, Snapshot
 
 # Off the CPU the kernels do not look for NaN, and a long burn-in should not run on in vain.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from .. import files
-from ..writing import locked, remove_unfinished
+from ..storage import files
+from ..storage.writing import locked, remove_unfinished
 from .journal import Journal, held
 from .ledger import Draw
 from .snapshots import Snapshot

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..writing import naming_a_full_disk
+from ..storage.writing import naming_a_full_disk
 
 Entries = list[tuple[int, bool]]
 """In order, each draw's number and whether it was added or dropped."""

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from torch import nn
 
-from ..batches import Forward
 from ..checks import DivergenceError, as_count, as_real, divergence_message
-from ..files import PathLike
-from ..likelihoods import Likelihood
-from ..ranks import Ranks, has_peers, ranks_holding
-from ..wrappers import plain_names
+from ..data.batches import Forward
+from ..distributed.ranks import Ranks, has_peers, ranks_holding
+from ..likelihoods.base import Likelihood
+from ..models.wrappers import plain_names
+from ..storage.files import PathLike
 from . import stores
 from .archive import Archive
 from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching

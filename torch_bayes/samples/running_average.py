@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from torch import nn
 
-from ..batches import NO_INPUTS, Forward, batches, device_of, tensors_in
 from ..checks import DivergenceError, all_finite, as_real, divergence_message
-from ..digests import digest, digest_of_rows
-from ..layers import check_same_layers, packed_layers, unpacked_layers
-from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import RepeatedPredictions, join
-from ..prediction import Prediction, summary
-from ..wrappers import unwrapped
+from ..data.batches import NO_INPUTS, Forward, batches, device_of, tensors_in
+from ..likelihoods.base import Likelihood, checked_likelihood
+from ..models.layers import check_same_layers, packed_layers, unpacked_layers
+from ..models.wrappers import unwrapped
+from ..predicting.network import RepeatedPredictions, join
+from ..prediction.base import Prediction, summary
+from ..storage.digests import digest, digest_of_rows
 from .archive import BOOKKEEPING
 from .averaging import Average, finite_average
 from .collecting import Chain, Thinning, identity, watching

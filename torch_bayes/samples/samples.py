@@ -9,13 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..batches import Forward, call_model
 from ..checks import all_finite, as_count, check_fits
-from ..files import PathLike
-from ..likelihoods import Likelihood, checked_likelihood
-from ..predicting import concatenate, inputs_of, join
-from ..prediction import Prediction
-from ..ranks import Ranks, has_peers
+from ..data.batches import Forward, call_model
+from ..distributed.ranks import Ranks, has_peers
+from ..likelihoods.base import Likelihood, checked_likelihood
+from ..predicting.network import concatenate, inputs_of, join
+from ..prediction.base import Prediction
+from ..storage.files import PathLike
 from . import batch_norm, exporting, stores
 from .archive import View
 from .averaging import Average, finite_average

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import likelihoods
 from ..checks import all_finite
-from ..likelihoods import Likelihood
+from ..likelihoods import base as likelihoods
+from ..likelihoods.base import Likelihood
 
 Snapshot = dict[str, Tensor]
 """One draw's tensors, named "model.…" and "likelihood.…", with tied ones only once."""

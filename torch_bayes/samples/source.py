@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import shards
-from ..layers import Layers, check_same_layers, layers_of
-from ..likelihoods import Likelihood
-from ..ranks import Ranks, all_finite_everywhere, ranks_sharding
-from ..wrappers import plain_names, unwrapped
+from ..distributed import shards
+from ..distributed.ranks import Ranks, all_finite_everywhere, ranks_sharding
+from ..likelihoods.base import Likelihood
+from ..models.layers import Layers, check_same_layers, layers_of
+from ..models.wrappers import plain_names, unwrapped
 from .snapshots import Snapshot, Subject
 
 Digests = dict[str, int]

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..batches import Forward, call_model
-from ..likelihoods import Likelihood, checked_likelihood
-from ..prediction import Prediction
-from ..slips import check_outputs
-from ..stage import Stage
+from ..data.batches import Forward, call_model
+from ..likelihoods.base import Likelihood, checked_likelihood
+from ..likelihoods.slips import check_outputs
+from ..models.stage import Stage
+from ..prediction.base import Prediction
 from .snapshots import Snapshot
 from .source import Source
 

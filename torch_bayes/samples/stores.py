@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import files
 from ..checks import check_fits
+from ..storage import files
 from .ledger import Draw, check_of_one_run
 from .snapshots import PRIOR, Snapshot
 

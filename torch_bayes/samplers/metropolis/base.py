@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count, as_real
+from ...distributed.ranks import Ranks
 from ...kernels import keyed_normals, stream_key
 from ...randomness import keyed_seed
-from ...ranks import Ranks
 from .. import groups
 from ..base import Sampler, refuse_scaled_closure
 from ..groups import Group

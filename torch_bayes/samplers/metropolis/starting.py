@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...shards import is_sharded
+from ...distributed.shards import is_sharded
 from .. import groups
 from ..groups import Group
 from .target import Point, Target, as_loss, call

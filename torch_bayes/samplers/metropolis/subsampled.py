@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count, as_real
-from ...ranks import Ranks
+from ...distributed.ranks import Ranks
 from ..groups import REQUIRED, Group, common_settings
 from . import starting
 from .base import MetropolisSampler

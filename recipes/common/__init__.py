@@ -1,0 +1,1 @@
+"""What all recipes share: flags, errors, the output folder and plots."""

@@ -1,0 +1,1 @@
+"""Regression on users' own tables."""

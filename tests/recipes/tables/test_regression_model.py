@@ -1,0 +1,62 @@
+"""The regression recipe's model, scaling and scores, against known answers."""
+
+import math
+
+import pytest
+import torch
+from scipy import stats
+
+import torch_bayes as tb
+from torch_bayes.recipes.tables.model import DEGREES, Networks, StudentNoise, as_gaussian_mixture
+from torch_bayes.recipes.tables.report import score
+from torch_bayes.recipes.tables.scaling import Scaling
+
+
+def test_networks_side_by_side_have_the_gradients_that_they_have_alone():
+    x, y, together, alone = torch.randn(7, 2), torch.randn(7, 1), Networks(2, 3), Networks(2)
+    torch.nn.init.normal_(together.noise, std=0.1)
+    StudentNoise().loss(together(x), y).backward()
+    alone.load_state_dict(together.each()[1])
+    StudentNoise().loss(alone(x), y).backward()
+    for stack, own in zip(together.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(stack.grad[1:2], own.grad)
+
+
+def test_the_loss_and_the_prediction_are_students_t():
+    network, x, y = Networks(1), torch.zeros(25, 1), torch.linspace(1, 25, 25).unsqueeze(1)
+    with torch.no_grad():
+        network.mean.zero_(), network.mean_offset.fill_(1), network.noise_offset.fill_(math.log(4))
+    truth = stats.t(DEGREES, loc=1, scale=2)
+    expected = torch.tensor(truth.logpdf(y[:, 0].numpy())).float()
+
+    losses = torch.stack([StudentNoise().loss(network(x[:1]), row[None]) for row in y])
+    torch.testing.assert_close(losses[0] - losses, expected - expected[0])
+    prediction = as_gaussian_mixture(network.each()).predict(x)
+    torch.testing.assert_close(prediction.log_prob(y), expected, atol=0.02, rtol=0)
+    ends = [end[0].item() for end in prediction.interval(0.95)]
+    assert ends == pytest.approx(truth.interval(0.95), abs=0.02)
+
+
+def test_scores_of_a_known_prediction():
+    prediction, y = tb.Gaussian(1.0).predictive(torch.zeros(4, 1)), torch.tensor([0, 1.9, -2, 0.0])
+    squares = (1.9**2 + 4) / 4
+    assert score(prediction, y.unsqueeze(1), unit=10) == pytest.approx(
+        {
+            "rmse": 10 * squares**0.5,
+            "log_likelihood": -squares / 2 - math.log(10 * math.sqrt(2 * math.pi)),
+            "coverage": 0.75,
+        }
+    )
+
+
+def test_scaling_forgets_units_and_keeps_far_rows_far():
+    skewed, y = torch.randn(200, 1).double().mul(2).exp(), torch.randn(200).double()
+    x = torch.cat([skewed, 32 + 1.8 * skewed, torch.ones_like(skewed)], 1)
+    scaling = Scaling(x, y)
+    seen, far = scaling.inputs(x), scaling.inputs(10 * x.amax(0, keepdim=True))[0]
+    torch.testing.assert_close(seen[:, 0], seen[:, 1])
+    assert (seen[:, 0].mean(), seen[:, 0].std(correction=0)) == pytest.approx((0, 1), abs=1e-5)
+    assert stats.iqr(seen[:, 0].numpy()) > 1
+    assert far[0] > 3 * seen[:, 0].max()
+    assert far[2] == 0
+    torch.testing.assert_close(scaling.in_own_units(scaling.targets(y))[:, 0].float(), y.float())

@@ -1,0 +1,1 @@
+"""A step as a function of tensors, traced, compiled and replayed for the loops above it."""

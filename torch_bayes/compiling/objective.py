@@ -1,0 +1,177 @@
+"""A module's loss as a function of tensors that stand in for its own, and that loss's gradient."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..data.batches import Batch, Forward, call_model
+from ..data.targets import IGNORED
+from ..likelihoods.base import Bernoulli, Categorical, Likelihood, checked_likelihood
+from ..likelihoods.slips import check_batch
+from ..models.stage import Stage, swapping
+from ..priors import Prior
+from ..randomness import keeping_other_generators, seeded
+from ..samples.snapshots import Snapshot, Subject
+
+Result = TypeVar("Result")
+
+
+class Loss:
+    """A model's mean negative log-likelihood on a batch, and the ``penalty`` if there is one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        forward: Forward | None,
+        penalty: Callable[[], Tensor] | None = None,
+    ) -> None:
+        self.model, self.likelihood = model, likelihood
+        self.forward, self.penalty = forward, penalty
+        self._classes: int | None = None
+
+    def output(self, batch: Batch) -> Tensor:
+        return call_model(self.model, batch.inputs, self.forward)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        loss = self.likelihood.loss(output := self.output(batch), cast(Tensor, batch.targets))
+        if type(self.likelihood) in (Categorical, Bernoulli):
+            self._classes = output.shape[-1] if type(self.likelihood) is Categorical else 1
+        return loss if self.penalty is None else loss + self.penalty()
+
+    def check_targets(self, targets: Tensor) -> None:
+        """Show the likelihood the most suspect targets, as it can look at none in a batched step.
+
+        The number of classes is known once the loss has been called.
+        """
+        if self._classes is None:
+            return
+        values = targets.flatten().float()
+        if len(values := values[values != IGNORED]):
+            suspects = torch.stack([*values.aminmax(), values[values.frac().argmax()]])
+            self.likelihood.loss(torch.zeros(3, self._classes, device="cpu"), suspects.cpu())
+
+
+class Objective:
+    """``loss(batch)``, run with other weights and buffers in the place of the subject's.
+
+    Args:
+        subject: Every module that ``loss`` calls. It is left as it was.
+        loss: Runs the subject on a batch.
+        device: Where the model is. The likelihood's tensors join it there once, not at each step.
+        is_replica: Whether nobody else can see the subject's modules.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        loss: Callable[[Any], Tensor],
+        device: torch.device,
+        is_replica: bool = False,
+    ) -> None:
+        self._is_replica = is_replica
+        self.subject, self.loss, self.slots = subject, loss, subject.slots()
+        self.constants = {name: t.detach().to(device) for name, t in subject.members().items()}
+
+    @torch.no_grad()
+    def value(self, weights: Snapshot, buffers: Snapshot, batch: Any) -> Tensor:
+        return self.call(lambda: self.loss(batch), weights, buffers)[0]
+
+    def by_autograd(
+        self, weights: Snapshot, buffers: Snapshot, batch: Any
+    ) -> tuple[list[Tensor], Tensor]:
+        """The gradients and the loss, for any model at all. ``buffers`` change in place."""
+        leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+
+        def differentiate() -> tuple[list[Tensor], Tensor]:
+            # With the stand-ins still in place: activation checkpointing runs the model again.
+            loss = self.loss(batch)
+            grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+            return [grad.to_dense() for grad in grads], loss.detach()
+
+        with torch.enable_grad():
+            result, replaced = self.call(differentiate, leaves, buffers)
+        _write_back(buffers, replaced)
+        return result
+
+    def by_transform(
+        self, weights: Snapshot, buffers: Snapshot, batch: Any
+    ) -> tuple[list[Tensor], Tensor]:
+        """The same by ``torch.func``, which can be batched and traced but suits fewer models."""
+
+        def loss(weights: Snapshot, buffers: Snapshot, batch: Any) -> tuple[Tensor, Snapshot]:
+            return self.call(lambda: self.loss(batch), weights, buffers)
+
+        differentiate = torch.func.grad_and_value(loss, has_aux=True)
+        grads, (value, replaced) = differentiate(weights, buffers, batch)
+        _write_back(buffers, replaced)
+        return list(grads.values()), value
+
+    def call(
+        self, function: Callable[[], Result], weights: Snapshot, buffers: Snapshot
+    ) -> tuple[Result, Snapshot]:
+        """The result, and the buffers that the model replaced rather than changed in place."""
+        tensors = self.constants | weights | buffers
+        placed = {slot: tensors[name] for slot, name in self.slots.items()}
+        with contextlib.nullcontext() if self._is_replica else _borrowing(self.subject):
+            result = torch.func.functional_call(
+                self.subject, placed, (function,), tie_weights=False
+            )
+        return result, {
+            name: placed[slot]
+            for slot, name in self.slots.items()
+            if name in buffers and placed[slot] is not buffers[name]
+        }
+
+
+def on_a_replica(
+    subject: Subject,
+    forward: Forward | None,
+    first: Batch,
+    device: torch.device,
+    prior: Prior | None = None,
+    num_data: int = 1,
+) -> tuple[Objective, Loss]:
+    """The subject's loss, after a trial on the ``first`` batch, which names any slip."""
+    stage = Stage(subject, eval_mode=False)
+
+    def run(inputs: Any) -> Tensor:
+        with seeded("trial", device=device), keeping_other_generators():
+            return stage.run(lambda own: call_model(own.model, inputs, forward))
+
+    likelihood = checked_likelihood(subject.likelihood)
+    check_batch(likelihood, first.mapped(Tensor.detach).to(device), subject.model, run)
+    own, penalty = stage.another(), None
+    if (prior := copy.copy(prior)) is not None:
+        prior.model, penalty = own.model, functools.partial(prior.penalty, num_data)
+    loss = Loss(own.model, checked_likelihood(own.likelihood), forward, penalty)
+    return Objective(own, loss, device, is_replica=own is not subject), loss
+
+
+@contextlib.contextmanager
+def _borrowing(model: nn.Module) -> Iterator[None]:
+    """Puts back the plain tensors that a forward pass sets on modules, as pruning does.
+
+    They would be left holding a chain's values, or a wrapper that is dead outside ``vmap``.
+    """
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        with swapping():
+            yield
+    finally:
+        for attributes, before in saved:
+            for name in [name for name, value in attributes.items() if torch.is_tensor(value)]:
+                if name in before:
+                    attributes[name] = before[name]
+                else:
+                    del attributes[name]
+
+
+def _write_back(buffers: Snapshot, replaced: Snapshot) -> None:
+    for name, value in replaced.items():
+        buffers[name].copy_(value.detach())

@@ -1,0 +1,1 @@
+"""Users' data as batches: their targets, checks, fingerprints and streams."""

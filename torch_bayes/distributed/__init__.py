@@ -1,0 +1,1 @@
+"""The processes that share a chain, and their shards of its weights."""

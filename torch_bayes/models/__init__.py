@@ -1,0 +1,1 @@
+"""Users' models: parameters by name, wrappers, kinds of layer, and private replicas."""

@@ -1,0 +1,142 @@
+"""Runs a predictor over batches, and predicts with a plain network."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_fits
+from ..data.batches import NO_INPUTS, Forward, batches, call_model, device_of
+from ..likelihoods.base import Likelihood, checked_likelihood
+from ..likelihoods.slips import check_outputs
+from ..models.stage import Stage
+from ..prediction.base import ClassPrediction, GaussianMixture, Prediction
+
+
+def predict(
+    model: nn.Module,
+    x: Any,
+    likelihood: Likelihood,
+    *,
+    differentiable: bool = False,
+    joint: bool = False,
+    batch_size: int | None = None,
+    forward: Forward | None = None,
+) -> Prediction:
+    """A plain network's prediction p(y | x, θ), in eval mode: the baseline for an average.
+
+    One network has no ``mutual_information``, ``epistemic_variance`` or ``covariance``.
+
+    Args:
+        model: The network. It is only read, and keeps its modes.
+        x: One batch, or an iterable of batches. Targets in it are ignored.
+        likelihood: What the outputs mean.
+        differentiable: Whether gradients pass to ``x``.
+        joint: Accepted as by every ``predict``; one network has no covariance to add.
+        batch_size: The most rows to run at once. None takes batches as they come.
+        forward: ``forward(model, x)``, in place of the default call.
+
+    Example:
+        >>> tb.predict(nn.Linear(3, 1), torch.randn(5, 3), tb.Gaussian(0.1)).mean.shape
+        torch.Size([5, 1])
+    """
+    likelihood, parts = checked_likelihood(likelihood), []
+    for output in outputs_of(model, x, likelihood, forward, batch_size, differentiable):
+        with torch.set_grad_enabled(differentiable):
+            parts.append(likelihood.predictive(output))
+    return join(parts, joint=joint)
+
+
+class RepeatedPredictions:
+    """``predict`` at each step of a loop. Only the first is looked over, as that stalls a GPU."""
+
+    _stage: Stage[nn.Module] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def __call__(
+        self, model: nn.Module, x: Any, likelihood: Likelihood, forward: Forward | None
+    ) -> Prediction:
+        stage, is_first = Stage(model, earlier=self._stage), self._stage is None
+        outputs = _outputs(stage, x, likelihood if is_first else None, forward, None, False)
+        with torch.no_grad():
+            prediction = join([likelihood.predictive(output) for output in outputs])
+        if is_first:
+            self._stage = stage
+        return prediction
+
+
+def outputs_of(
+    model: nn.Module,
+    x: Any,
+    likelihood: Likelihood,
+    forward: Forward | None,
+    batch_size: int | None,
+    differentiable: bool,
+) -> Iterator[Tensor]:
+    """Each batch's, in eval mode. The first is looked over for slips."""
+    stage = Stage(model, differentiable=differentiable)
+    return _outputs(stage, x, likelihood, forward, batch_size, differentiable)
+
+
+def _outputs(
+    stage: Stage[nn.Module],
+    x: Any,
+    likelihood: Likelihood | None,
+    forward: Forward | None,
+    batch_size: int | None,
+    differentiable: bool,
+) -> Iterator[Tensor]:
+    def output_on(inputs: Any) -> Tensor:
+        return stage.run(lambda own: call_model(own, inputs, forward))
+
+    for index, inputs in enumerate(inputs_of(x, stage.original, batch_size)):
+        output = output_on(inputs)
+        if likelihood is not None and index == 0:
+            check_outputs(likelihood, output, stage.module, functools.partial(output_on, inputs))
+        yield output if differentiable else output.detach()
+
+
+def inputs_of(x: Any, model: nn.Module, batch_size: int | None) -> Iterator[Any]:
+    """Each batch's, on the model's device."""
+    device, batch = device_of(model), None
+    for batch in batches(x, batch_size):
+        yield batch.to(device).inputs
+    if batch is None:
+        raise ValueError(NO_INPUTS)
+
+
+def join(parts: Sequence[Prediction], *, joint: bool = False) -> Prediction:
+    """The predictions of successive batches, from the same draws, as one."""
+    first = parts[0]
+    if isinstance(first, GaussianMixture):
+        mixtures = cast(Sequence[GaussianMixture], parts)
+        means = concatenate([part.means for part in mixtures], 1)
+        variances = concatenate([part.noise_variances for part in mixtures], 1)
+        return GaussianMixture(means, variances, first.weights, joint)
+    if joint:
+        raise ValueError("joint=True is for regression: classes have no covariance over inputs.")
+
+    classes = cast(Sequence[ClassPrediction], parts)
+    entropies = [part.mean_entropy for part in classes if part.mean_entropy is not None]
+    draws = [part.draws for part in classes if part.draws is not None]
+    return ClassPrediction(
+        concatenate([part.log_probs for part in classes], 0),
+        concatenate(entropies, 0) if entropies else None,
+        (concatenate([each for each, _ in draws], 1), draws[0][1]) if draws else None,
+    )
+
+
+def concatenate(parts: Sequence[Tensor], example_axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    if len(shapes := {tuple(part.shape[example_axis + 1 :]) for part in parts}) > 1:
+        raise ValueError(
+            f"The batches give outputs of different shapes, {sorted(shapes)} for each example. Pad "
+            "them to one length, or predict one batch at a time."
+        )
+    check_fits(sum(part.nbytes for part in parts), "The result", "Pass fewer inputs at a time.")
+    return torch.cat(list(parts), example_axis)

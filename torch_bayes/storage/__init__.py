@@ -1,0 +1,1 @@
+"""Stored files, their formats, and who may write them."""
