@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,10 @@ def test_recipes_use_the_public_api_alone():
         inner = [name for name in imports(path, package) if name.startswith("torch_bayes.")]
         assert inner == []
         assert set(re.findall(r"\btb\.([A-Za-z]\w*)", path.read_text("utf-8"))) <= set(tb.__all__)
+
+
+def test_a_class_is_named_once():
+    """Each integration has its own ``CollectSamples``, which users import from there."""
+    trees = (ast.parse(path.read_text("utf-8")) for path in (ROOT / "torch_bayes").rglob("*.py"))
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == ["CollectSamples"]

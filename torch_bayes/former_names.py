@@ -3,9 +3,11 @@
 import sys
 
 from .data import fingerprint
+from .infinite import predictive
 from .prediction import gaussian
 from .storage import checkpoints
 
 sys.modules["torch_bayes.checkpoints"] = checkpoints
 sys.modules["torch_bayes.fingerprint"] = fingerprint
 sys.modules["torch_bayes.gaussian_prediction"] = gaussian
+vars(predictive)["Fit"] = predictive.ProcessFit

@@ -16,7 +16,7 @@ from ..samplers.stochastic_gradient import StochasticGradientSampler
 FAMILIES = (StochasticGradientSampler, MetropolisSampler)
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
     #: Each step's number, which keys its noise.
     numbers: Tensor
     #: Shaped (step, group, coefficient).
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 def plan(
     sampler: StochasticGradientSampler, scheduler: LRScheduler | None, taken: int, count: int
-) -> Plan:
+) -> StepPlan:
     """The ``count`` steps after the first ``taken``. The scheduler moves past them."""
     rules, weights = [sampler.rules()] if scheduler is None else [], []
     for step in range(taken + 1, taken + count + 1):
@@ -37,7 +37,7 @@ def plan(
             sampler.note_phase()
             scheduler.step()
     table = torch.tensor(rules, dtype=torch.float64, device="cpu").repeat(count // len(rules), 1, 1)
-    return Plan(torch.arange(taken + 1, taken + count + 1, device="cpu"), table, weights)
+    return StepPlan(torch.arange(taken + 1, taken + count + 1, device="cpu"), table, weights)
 
 
 def rules_at(rules: Tensor, step: int) -> list[Rule]:

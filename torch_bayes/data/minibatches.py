@@ -17,7 +17,7 @@ _CHEAP_TO_KEEP = 1 << 14  # Bytes a step, below which keeping costs less than lo
 _SHARE_FOR_DATA = 0.25  # Of a GPU's memory.
 
 
-class Block(NamedTuple):
+class BatchBlock(NamedTuple):
     """Successive steps' minibatches."""
 
     steps: int
@@ -31,7 +31,7 @@ class Minibatches(Protocol):
     #: The most steps to ask for at once.
     most_steps: int
 
-    def take(self, first_step: int, count: int) -> Iterator[Block]: ...
+    def take(self, first_step: int, count: int) -> Iterator[BatchBlock]: ...
 
     def batch(self, tensors: Sequence[Tensor]) -> Batch:
         """One chain's batch at one step, from its part of a block's tensors."""
@@ -45,8 +45,8 @@ class Resident:
     def __init__(self, whole: Batch, rows: Callable[[int, int], Tensor] | None) -> None:
         self.whole, self.rows = whole, rows
 
-    def take(self, first_step: int, count: int) -> Iterator[Block]:
-        yield Block(count, [] if self.rows is None else [self.rows(first_step, count)])
+    def take(self, first_step: int, count: int) -> Iterator[BatchBlock]:
+        yield BatchBlock(count, [] if self.rows is None else [self.rows(first_step, count)])
 
     def batch(self, tensors: Sequence[Tensor]) -> Batch:
         return self.whole.rows(tensors[0]) if tensors else self.whole
@@ -66,7 +66,7 @@ class Streamed:
         keeping: bool = False,
     ) -> None:
         self.streams, self.check, self.form = streams, check, form_of(usual)
-        self._keeping, self._kept, self._bytes_kept = keeping, list[tuple[int, Block]](), 0
+        self._keeping, self._kept, self._bytes_kept = keeping, list[tuple[int, BatchBlock]](), 0
         size = len(streams) * sum(tensor.nbytes for tensor in tensors_of(usual))
         self.most_steps = max(1, min(_MOST_STEPS, _MOST_BYTES // max(1, size)))
 
@@ -74,7 +74,7 @@ class Streamed:
     def is_full(self) -> bool:
         return self._bytes_kept >= _MOST_BYTES
 
-    def take(self, first_step: int, count: int) -> Iterator[Block]:
+    def take(self, first_step: int, count: int) -> Iterator[BatchBlock]:
         for block in self._blocks(count):
             if self._keeping:
                 self._keep(first_step, block)
@@ -95,7 +95,7 @@ class Streamed:
     def forget(self) -> None:
         self._kept, self._bytes_kept = [], 0
 
-    def _keep(self, taken: int, block: Block) -> None:
+    def _keep(self, taken: int, block: BatchBlock) -> None:
         tensors = list(tensors_in(block))
         size = sum(tensor.nbytes for tensor in tensors)
         # Off the CPU a look would stall the device.
@@ -107,21 +107,21 @@ class Streamed:
         self._kept.append((taken, block))
         self._bytes_kept += size
 
-    def _blocks(self, count: int) -> Iterator[Block]:
+    def _blocks(self, count: int) -> Iterator[BatchBlock]:
         def is_usual(step: list[Batch]) -> bool:
             return all(form_of(batch) == self.form for batch in step)
 
         steps = [[next(stream) for stream in self.streams] for _ in range(count)]
         for usual, group in itertools.groupby(steps, is_usual):
             if not usual:
-                yield from (Block(1, [], step) for step in group)
+                yield from (BatchBlock(1, [], step) for step in group)
                 continue
             parts = [[t.detach() for t in tensors_of(batch)] for step in group for batch in step]
             shape = (len(parts) // len(self.streams), len(self.streams))
             stacks = [torch.stack(each).unflatten(0, shape) for each in zip(*parts, strict=True)]
             if stacks[-1].is_cpu:  # Elsewhere a look at the targets would stall the device.
                 self.check(stacks[-1])
-            yield Block(shape[0], stacks)
+            yield BatchBlock(shape[0], stacks)
 
 
 def peek(data: Any, batch_size: int | None) -> tuple[Batch, Any]:

@@ -19,7 +19,7 @@ from ..samples import Samples
 from ..samples.snapshots import PRIOR, Snapshot
 from .convergence import check_enough, evened, standard_error, typical_size, worst
 from .evaluating import Evaluator
-from .readings import Reader, Reading
+from .readings import ChainReader, Reading
 from .spectra import Spectra
 
 _MOST_DRAWS = 250  # Of each chain. Each takes a pass over the data.
@@ -59,7 +59,7 @@ class Figures:
 
 def read_draws(
     samples: Samples, evaluator: Evaluator, sampler: Sampler
-) -> tuple[dict[int, Reader], Snapshot]:
+) -> tuple[dict[int, ChainReader], Snapshot]:
     """Each chain's reader, and the last draw."""
     readers, draw, first, weights = {}, Snapshot(), 0, samples.weights.tolist()
     prior, steps = evaluator.prior, samples.steps
@@ -71,7 +71,7 @@ def read_draws(
     governed = {} if prior is None else _governed_by_precisions(prior)
     for chain, own in itertools.groupby(samples.chains):
         check_enough(count := len(list(own)), "draws")
-        readers[chain] = reader = Reader(evaluator, sampler)
+        readers[chain] = reader = ChainReader(evaluator, sampler)
         for index in range(first, first + count, math.ceil(count / _MOST_DRAWS)):
             draw = samples.snapshot(index)
             others = {n: t for n, t in draw.items() if n.startswith(PRIOR) and n not in known}
@@ -112,7 +112,7 @@ def _with_precisions(prior: Prior, drawn: Snapshot, governed: Mapping[str, list[
     return own
 
 
-def measured(readers: Mapping[int, Reader], last: Snapshot, batch_size: int | None) -> Figures:
+def measured(readers: Mapping[int, ChainReader], last: Snapshot, batch_size: int | None) -> Figures:
     """``last`` stands in for the model's own tensors where the gradient's noise is estimated."""
     readings = {chain: list(reader.readings) for chain, reader in readers.items()}
     check_enough(min(map(len, readings.values()), default=0), "readings")
@@ -148,7 +148,7 @@ def _weights_of(label: str, readings: list[Reading]) -> Tensor:
     return torch.stack([r.some_weights[label] for r in readings if label in r.some_weights])
 
 
-def _threshold(reader: Reader, last: Snapshot, batch_size: int) -> float | None:
+def _threshold(reader: ChainReader, last: Snapshot, batch_size: int) -> float | None:
     """Welling and Teh's, with each group's lr, momentum, temperature and preconditioner."""
     sampler, count = reader.sampler, groups.num_data(reader.sampler.param_groups[0])
     if not isinstance(sampler, SGLD | SGHMC | PSGLD):  # The others have no such noise, or use it.

@@ -15,7 +15,7 @@ from ..randomness import keyed_seed, seeded
 from ..samplers import Sampler
 from ..samples.collecting import Thinning, identity, watching
 from .evaluating import Evaluator
-from .readings import Reader, Reading
+from .readings import ChainReader, Reading
 
 
 class Monitor:
@@ -61,7 +61,7 @@ class Monitor:
     ) -> None:
         self.evaluator = Evaluator(model, likelihood, data, prior, forward)
         self.rows = as_count("rows", rows, least=1)
-        self.readers: dict[int, Reader] = {}
+        self.readers: dict[int, ChainReader] = {}
 
     @property
     def readings(self) -> dict[int, list[Reading]]:
@@ -75,7 +75,7 @@ class Monitor:
         """Take a reading wherever ``Samples.collect`` would take a draw with these arguments."""
         evaluator, chain = self.evaluator, as_count("chain", chain)
         thinning = Thinning(sampler, evaluator.subject.model, burn_in, every)
-        reader = self.readers.get(chain) or Reader(evaluator, sampler)
+        reader = self.readers.get(chain) or ChainReader(evaluator, sampler)
         if reader.readings and reader.sampler is not sampler and not sampler.steps_taken:
             raise ValueError(f"Chain {chain} already has readings: pass another chain=.")
         noise = identity(sampler)[0]

@@ -36,7 +36,7 @@ class Reading(NamedTuple):
     gradient: tuple[float, float, float] | None
 
 
-class Reader:
+class ChainReader:
     """Takes one chain's readings, in order."""
 
     def __init__(self, evaluator: Evaluator, sampler: Sampler) -> None:

@@ -17,7 +17,7 @@ from .evaluating import Evaluator
 from .evidence import Figures, measured, read_draws
 from .findings import Finding, doubts, faults
 from .monitor import Monitor
-from .readings import Reader
+from .readings import ChainReader
 
 _HEADLINES = {
     "good": "This run looks right.",
@@ -112,7 +112,7 @@ def diagnose(
 
 def _read(
     samples: Samples, data: Any, sampler: Any, prior: Prior | None
-) -> tuple[dict[int, Reader], Snapshot]:
+) -> tuple[dict[int, ChainReader], Snapshot]:
     if data is None or sampler is None or samples.likelihood is None:
         raise TypeError(
             "Draws are judged against their target, so they need a likelihood of their own, and "

@@ -14,7 +14,7 @@ from ..compiling.plan import has_step_hooks, plan, rules_at, why_not_plannable
 from ..compiling.replay import Replay
 from ..compiling.tracing import Function, Level, accelerated, restoring
 from ..data.batches import Batch, device_of
-from ..data.minibatches import Block, Streamed
+from ..data.minibatches import BatchBlock, Streamed
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.collecting import next_draw
 from ..samples.snapshots import Subject
@@ -105,7 +105,7 @@ class Blocks:
             self._gradients[optimizer] = list(params.values()), fast
         return True
 
-    def take(self, block: Block) -> Sequence[Tensor]:
+    def take(self, block: BatchBlock) -> Sequence[Tensor]:
         """Returns the teacher's and the student's losses, still on the device."""
         taken, thinning = self.sampler.steps_taken, self.teacher.thinning
         planned = plan(self.sampler, self.teacher.scheduler, taken, block.steps)

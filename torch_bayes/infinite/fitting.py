@@ -18,7 +18,7 @@ from .kernel import Kernel
 from .regression import Regression
 from .variances import Variances
 
-Posterior = Regression | Classification
+LatentPosterior = Regression | Classification
 
 _FOR_A_GRADIENT = 5  # Autograd keeps about so many matrices for each one of a plain fit.
 
@@ -64,7 +64,7 @@ class Problem:
         Gaussian(self.likelihood.std.detach()).predictive(self.targets[:1])
         return self.likelihood.std.to(self.targets)
 
-    def solve(self, variances: Variances, std: Tensor | None) -> Posterior:
+    def solve(self, variances: Variances, std: Tensor | None) -> LatentPosterior:
         count, outputs = self.targets.shape
         held = Classification.matrices(outputs) if std is None else Regression.matrices(std.numel())
         scales = [*variances.values(), *([] if std is None else [std])]

@@ -13,7 +13,7 @@ from ..predicting.network import join
 from ..prediction.base import Prediction
 from ..prediction.gaussian import GaussianPrediction, square_root
 from .classification import Classification
-from .fitting import Posterior, Problem
+from .fitting import LatentPosterior, Problem
 from .regression import Regression
 from .tuning import ScaleTuning
 from .variances import Variances
@@ -22,13 +22,13 @@ _VALUES_AT_ONCE = 1 << 24  # Triangular solves are quick only on many columns.
 
 
 @dataclasses.dataclass
-class Fit:
+class ProcessFit:
     """A posterior, with the scales and the noise that it belongs to."""
 
     problem: Problem
     variances: Variances
     std: Tensor | None
-    posterior: Posterior
+    posterior: LatentPosterior
     tuning: ScaleTuning | None = None
 
     def is_at(self, variances: Variances, std: Tensor | None) -> bool:

@@ -18,10 +18,10 @@ from ..prediction.base import Prediction
 from ..priors import Prior
 from ..progress import progress_bar
 from . import tuning
-from .fitting import Posterior, Problem
+from .fitting import LatentPosterior, Problem
 from .kernel import Kernel
 from .operations import REGISTERED, LayerRule, Registration
-from .predictive import Fit
+from .predictive import ProcessFit
 from .tracing import Trace
 from .tuning import ScaleTuning
 from .variances import Role, Variances, variances_of
@@ -63,7 +63,7 @@ class InfiniteNetwork:
                 "tb.Prior.width_scaled(model)."
             )
         self._prior, self._kernel = prior, Kernel(Trace(prior.model, forward))
-        self._fit: Fit | None = None
+        self._fit: ProcessFit | None = None
         self._variances()
 
     def __repr__(self) -> str:
@@ -275,7 +275,7 @@ class InfiniteNetwork:
         return self._fit.problem
 
     @torch.no_grad()
-    def _fitted(self) -> Fit:
+    def _fitted(self) -> ProcessFit:
         """The fit, made anew if the prior's scales or the noise have changed since."""
         problem = self._problem()
         if self._fit is None or not self._fit.is_at(self._variances(), problem.noise()):
@@ -284,13 +284,13 @@ class InfiniteNetwork:
 
     @torch.inference_mode(False)  # Or gradients could never pass through the result.
     @torch.no_grad()
-    def _solved(self, problem: Problem) -> Fit:
+    def _solved(self, problem: Problem) -> ProcessFit:
         variances, std = self._variances(), problem.noise()
         std = None if std is None else std.clone()
-        return Fit(problem, variances, std, _reported(problem.solve(variances, std)))
+        return ProcessFit(problem, variances, std, _reported(problem.solve(variances, std)))
 
 
-def _reported(posterior: Posterior) -> Posterior:
+def _reported(posterior: LatentPosterior) -> LatentPosterior:
     if posterior.jitter:
         warnings.warn(
             f"The kernel matrix is singular at this noise level, so a jitter of "

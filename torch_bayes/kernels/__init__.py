@@ -10,13 +10,13 @@ from torch import Tensor
 
 from . import reference
 from .noise import stream_key, stream_keys
-from .update import Coefficient, Kernel, Rule, Update
+from .update import Coefficient, Rule, Update, UpdateKernel
 
 __all__ = [
     "Coefficient",
-    "Kernel",
     "Rule",
     "Update",
+    "UpdateKernel",
     "choose_kernel",
     "keyed_normals",
     "stream_key",
@@ -27,7 +27,7 @@ _REPAIRS = {"cpu": "Reinstall numba", "cuda": "Install Triton and a C compiler"}
 
 
 @functools.cache
-def choose_kernel(device: torch.device | str, fused: bool | None) -> Kernel:
+def choose_kernel(device: torch.device | str, fused: bool | None) -> UpdateKernel:
     """The kernel for a device: the fastest that works (None), fused or an error, or plain torch."""
     kind = torch.device(device).type
     if fused is False or (fused is None and kind not in _REPAIRS):
@@ -35,7 +35,7 @@ def choose_kernel(device: torch.device | str, fused: bool | None) -> Kernel:
     if kind not in _REPAIRS:
         raise RuntimeError(f"There is no fused kernel for {kind}: pass fused=None.")
     try:
-        kernel: Kernel = importlib.import_module(f".{kind}", __name__).apply
+        kernel: UpdateKernel = importlib.import_module(f".{kind}", __name__).apply
         # Triton imports on any machine, and finds out what it lacks only at its first launch.
         position, grad = torch.zeros(2, 1, dtype=torch.float32, device=device)
         kernel([Update(position, grad, None, 1.0, Rule(1.0, 1.0), 0)], 1)

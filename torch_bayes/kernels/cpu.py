@@ -55,7 +55,7 @@ _compiled: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **
 
 
 def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
-    """Apply ``updates`` in place; see ``Kernel``."""
+    """Apply ``updates`` in place; see ``UpdateKernel``."""
     jobs, written, elements = array.array("q"), [], 0
     for update in updates:
         position, grad, momentum, decay, rule, key, rounded, start, adapted, _ = update

@@ -36,7 +36,7 @@ _TAG = tl.constexpr(1 << 62 | 1)
 
 
 def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
-    """Apply ``updates`` in place; see ``Kernel``."""
+    """Apply ``updates`` in place; see ``UpdateKernel``."""
     alike = defaultdict(list)
     for update in updates:
         if (position := update.position).numel():

@@ -14,7 +14,7 @@ _SLICE = 1 << 22
 
 @torch.no_grad()
 def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
-    """Apply ``updates`` in place; see ``Kernel``."""
+    """Apply ``updates`` in place; see ``UpdateKernel``."""
     for update in updates:
         width = max(1, _SLICE // update.chains)
         for start in range(0, update.position.numel() // update.chains, width):

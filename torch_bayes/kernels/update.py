@@ -78,7 +78,7 @@ class Update(NamedTuple):
         return 1 if isinstance(self.key, int) else self.key.numel()
 
 
-Kernel = Callable[[Sequence[Update], int | Tensor], bool]
+UpdateKernel = Callable[[Sequence[Update], int | Tensor], bool]
 """Applies updates in place with the noise of the given step, a number or a 0-d int64 tensor.
 
 Returns False if it saw a position that is not finite. It looks only where that needs no wait for

@@ -16,7 +16,7 @@ from ..data.batches import batches, call_model, is_one_batch
 from ..data.feed import Feed
 from ..randomness import seeded
 from .evidence import Hyperparameters, tune
-from .problem import Problem, floored
+from .problem import TrainingProblem, floored
 
 _STEPS, _EPOCHS = 4000, 10
 _ROUNDS, _WARM_ROUNDS = 12, 3
@@ -26,7 +26,7 @@ _SETTLED = math.log(1.2)
 
 
 def train_by_adam(
-    problem: Problem,
+    problem: TrainingProblem,
     hyper: Hyperparameters,
     model: nn.Module,
     steps: int | None,

@@ -18,7 +18,7 @@ from .blocks import Jacobian
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
 from .outputs import OutputHessian, observe
-from .structures import Curvature, check_size, empty_curvatures, stored_bytes
+from .structures import Structure, check_size, empty_curvatures, stored_bytes
 from .structures.kronecker import Kronecker
 
 MOST_BYTES_IN_PARTS = 1 << 29
@@ -38,7 +38,7 @@ class Fit:
 
     network: Network
     plan: Plan
-    curvatures: list[Curvature]
+    curvatures: list[Structure]
     parts: int
     std: Tensor | None
     squares: Tensor
@@ -157,7 +157,7 @@ def _add_curvature(
         return
 
     # Padding, and other tokens that no output depends on, must not dilute a factor's mean.
-    reached: dict[Curvature, Tensor] = {}
+    reached: dict[Structure, Tensor] = {}
     for part, directions in _directions(linear, hessian, fit.parts, mc_samples, generator):
         jacobians = dict(zip(map(id, fit.plan.blocks), linear.jacobians(directions), strict=True))
         for curvature in remaining:

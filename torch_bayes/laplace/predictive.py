@@ -35,7 +35,7 @@ from .evidence import Hyperparameters
 from .fitting import Fit
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
-from .structures import Correlated, Dense, Factorised, Posterior
+from .structures import BlockPosterior, Correlated, Dense, Factorised
 
 MOST_JOINT_OUTPUTS = 512
 """Past this many outputs an example, only a head keeps the covariances among them."""
@@ -47,7 +47,7 @@ class Predictor:
 
     network: Network
     plan: Plan
-    pieces: list[tuple[list[Block], Posterior]]
+    pieces: list[tuple[list[Block], BlockPosterior]]
 
     @classmethod
     def of(cls, fit: Fit, hyper: Hyperparameters) -> "Predictor":

@@ -24,7 +24,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _MOST_NODES = 100_000  # That are run at once, only to explain an error.
 
 
-class Trace(NamedTuple):
+class PlainPass(NamedTuple):
     """A plain pass: the layers in the order of their calls, and what autograd gives."""
 
     calls: list[str]
@@ -73,7 +73,7 @@ def make_plan(
         unserved |= wrong
 
 
-def _trace(network: Network, model: nn.Module, names: Sequence[str], inputs: Any) -> Trace:
+def _trace(network: Network, model: nn.Module, names: Sequence[str], inputs: Any) -> PlainPass:
     own = [network.parameters[name] for name in names]
     users = [model.get_parameter(name) for name in names]
     with _recording(network) as (calls, sizes), network.tracking(own):
@@ -94,7 +94,7 @@ def _trace(network: Network, model: nn.Module, names: Sequence[str], inputs: Any
                 if grad is not None:
                     gradients[name].append(grad.to_dense())
     reached = {name: grads for name, grads in gradients.items() if grads}
-    return Trace(calls, sum(sizes) // 2, output.detach(), direction, reached)
+    return PlainPass(calls, sum(sizes) // 2, output.detach(), direction, reached)
 
 
 @contextlib.contextmanager
@@ -210,7 +210,7 @@ def _blocks(
 
 
 def _checked(
-    network: Network, plan: Plan, inputs: Any, trace: Trace
+    network: Network, plan: Plan, inputs: Any, trace: PlainPass
 ) -> tuple[Plan, set[str | None]]:
     """The plan with its head and sizes, and the layers whose gradients are wrong."""
     served = [block for block in plan.blocks if block.layer is not None]
@@ -240,7 +240,7 @@ def _checked(
     ), wrong
 
 
-def _expected(block: Block, jacobian: Jacobian, trace: Trace) -> Tensor:
+def _expected(block: Block, jacobian: Jacobian, trace: PlainPass) -> Tensor:
     rows = []
     for row in range(2):
         zeros = {name: jacobian.grads.new_zeros(shape) for name, shape in block.shapes.items()}
@@ -249,7 +249,7 @@ def _expected(block: Block, jacobian: Jacobian, trace: Trace) -> Tensor:
     return torch.stack(rows)
 
 
-def _with_fallback(network: Network, plan: Plan, inputs: Any, trace: Trace) -> Plan:
+def _with_fallback(network: Network, plan: Plan, inputs: Any, trace: PlainPass) -> Plan:
     if not (names := [name for b in plan.blocks if b.layer is None for name in b.shapes]):
         return plan
     arguments = (network, names, inputs, trace.direction.unsqueeze(0))

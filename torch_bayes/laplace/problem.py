@@ -18,7 +18,7 @@ _FLOOR, _NOISE_FLOOR = 1e-3, 1e-4
 
 
 @dataclasses.dataclass
-class Problem:
+class TrainingProblem:
     """Training leaves its result in ``network``.
 
     ``strides`` holds the length of a natural step for parameters where that is not 1.

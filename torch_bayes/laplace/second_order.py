@@ -15,7 +15,7 @@ from .evidence import Hyperparameters, assess, reestimated
 from .fitting import Fit
 from .linearisation import chunks
 from .outputs import observe
-from .problem import Problem, floored
+from .problem import TrainingProblem, floored
 from .structures import Full, Gram
 from .structures.correlated import as_matrices, as_vector
 
@@ -31,7 +31,7 @@ _SLACK = 0.3
 class _Energy:
     """−log p(data | w) + ½·Σ α·w², for weights w as one vector."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: TrainingProblem) -> None:
         self.network, self.blocks = problem.network, problem.plan.blocks
         self.params = {name: self.network.parameters[name] for name in problem.plan.shapes}
         ones = {name: param.new_ones(()) for name, param in self.params.items()}
@@ -68,7 +68,7 @@ class _Energy:
 
 
 def train_by_gauss_newton(
-    problem: Problem, hyper: Hyperparameters, steps: int | None, seed: int, bar: "tqdm[Any]"
+    problem: TrainingProblem, hyper: Hyperparameters, steps: int | None, seed: int, bar: "tqdm[Any]"
 ) -> tuple[Hyperparameters, bool, int]:
     """The hyperparameters, whether they and the weights settled, and the steps taken."""
     bar.total = steps = steps or _STEPS
@@ -95,7 +95,7 @@ def train_by_gauss_newton(
 
 
 def _warm_up(
-    problem: Problem,
+    problem: TrainingProblem,
     energy: _Energy,
     hyper: Hyperparameters,
     steps: int,

@@ -24,7 +24,7 @@ from .laplace import Laplace
 from .network import Network
 from .prior import PriorPrecision
 from .probe import make_plan
-from .problem import Problem
+from .problem import TrainingProblem
 from .scaling import Survey, start_head, survey
 from .second_order import train_by_gauss_newton
 
@@ -119,7 +119,7 @@ def train_with_evidence(
         )
 
     made = prior.make_groups(groups, relevance, known, plan.shapes)
-    problem = Problem(
+    problem = TrainingProblem(
         network, plan, structure, likelihood, data, found.examples, made, noise, strides
     )
     precisions = prior.by_parameter(prior_precision, known, plan.shapes, network.device)

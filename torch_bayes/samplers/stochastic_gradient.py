@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..checks import divergence_message
 from ..distributed import shards
-from ..kernels import Coefficient, Kernel, Rule, Update, choose_kernel, reference, stream_key
+from ..kernels import Coefficient, Rule, Update, UpdateKernel, choose_kernel, reference, stream_key
 from . import bounds, groups
 from .base import Loss, Sampler, refuse_scaled_closure
 from .groups import Group
@@ -29,7 +29,7 @@ class _Move(NamedTuple):
     #: The parameter, or this rank's shard of it.
     param: Tensor
     state: dict[str, Any]
-    kernel: Kernel
+    kernel: UpdateKernel
     update: Update
 
 
@@ -189,7 +189,7 @@ class StochasticGradientSampler(Sampler):
 
     def _apply(self, moves: list[_Move], step: int | Tensor) -> bool:
         """Returns False if a kernel saw a position that is not finite."""
-        updates: defaultdict[Kernel, list[Update]] = defaultdict(list)
+        updates: defaultdict[UpdateKernel, list[Update]] = defaultdict(list)
         for move in moves:
             updates[move.kernel].append(move.update)
         held = self.padding_rows.saved(self.state) if self.padding_rows.rows else ()

@@ -12,7 +12,7 @@ from ..distributed import shards
 from ..distributed.ranks import Ranks, ranks_sharding
 from .ledger import Draw, Ledger
 from .snapshots import PRIOR, Snapshot
-from .stores import Description, DroppedError, MemoryStore, Reader, Store
+from .stores import Description, DrawReader, DroppedError, MemoryStore, Store
 
 # Held for moments only. One in each object would keep it from being copied or pickled.
 BOOKKEEPING = threading.RLock()
@@ -23,7 +23,7 @@ class View(NamedTuple):
 
     draws: list[Draw]
     weights: list[float]
-    read: Reader
+    read: DrawReader
 
     def read_or_neighbour(self, row: int) -> Snapshot:
         """Where a draw has been dropped meanwhile, its weight goes to the nearest that is left."""

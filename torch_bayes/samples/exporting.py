@@ -11,7 +11,7 @@ import numpy as np
 from ..checks import check_fits
 from .ledger import Draw
 from .snapshots import PRIOR, Snapshot, Subject
-from .stores import Reader
+from .stores import DrawReader
 
 _ARVIZ_NAMES = {"acceptance": "acceptance_rate", "diverged": "diverging", "evaluations": "n_steps"}
 
@@ -24,7 +24,7 @@ def even_chains(draws: Sequence[Draw], trim: bool) -> list[list[Draw]]:
     return [own[-length:] for own in chains]
 
 
-def stacked(chains: Sequence[Sequence[Draw]], read: Reader) -> Snapshot:
+def stacked(chains: Sequence[Sequence[Draw]], read: DrawReader) -> Snapshot:
     first, shape = read(chains[0][0]), (len(chains), len(chains[0]))
     shared = set.intersection(*(set(draw.precisions) for draws in chains for draw in draws))
     first = {name: t for name, t in first.items() if name in shared or not name.startswith(PRIOR)}
@@ -39,7 +39,7 @@ def stacked(chains: Sequence[Sequence[Draw]], read: Reader) -> Snapshot:
     return stacks
 
 
-def to_arviz(subject: Subject, chains: Sequence[Sequence[Draw]], read: Reader) -> Any:
+def to_arviz(subject: Subject, chains: Sequence[Sequence[Draw]], read: DrawReader) -> Any:
     sampled = {name for name, tensor in subject.members().items() if tensor.requires_grad}
     posterior = {
         name.removeprefix(PRIOR).removeprefix("model."): (

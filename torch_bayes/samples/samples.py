@@ -356,10 +356,10 @@ class Samples(Recorder):
             )
         return view
 
-    def _even_chains(self, trim: bool) -> tuple[list[list[Draw]], stores.Reader]:
+    def _even_chains(self, trim: bool) -> tuple[list[list[Draw]], stores.DrawReader]:
         return exporting.even_chains((view := self._view()).draws, trim), self._filled(view)
 
-    def _filled(self, view: View) -> stores.Reader:
+    def _filled(self, view: View) -> stores.DrawReader:
         """Reads a draw, with the present likelihood's tensors if it was stored without any."""
         live = self._source.stored()
         return lambda draw: live | view.read(draw)

@@ -13,7 +13,7 @@ from .ledger import Draw, check_of_one_run
 from .snapshots import PRIOR, Snapshot
 
 Description = dict[str, Any]
-Reader = Callable[[Draw], Snapshot]
+DrawReader = Callable[[Draw], Snapshot]
 Parts = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -90,7 +90,9 @@ class MemoryStore:
         del self._snapshots[draw]
 
 
-def save(path: files.PathLike, draws: list[Draw], read: Reader, description: Description) -> None:
+def save(
+    path: files.PathLike, draws: list[Draw], read: DrawReader, description: Description
+) -> None:
     """Write draws to one file, stacked on a first axis, holding only one in memory at a time."""
     examples = read(draws[0])
     for draw in {draw.precisions: draw for draw in draws}.values():
@@ -118,7 +120,7 @@ def save(path: files.PathLike, draws: list[Draw], read: Reader, description: Des
     files.write_in_parts(path, "samples", metadata, layout, parts())
 
 
-def open_saved(path: files.PathLike) -> tuple[list[Draw], Reader, Description]:
+def open_saved(path: files.PathLike) -> tuple[list[Draw], DrawReader, Description]:
     with files.reading(path, "samples") as file:
         with files.parsing(path):
             records = file.metadata["draws"]

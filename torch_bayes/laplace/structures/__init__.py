@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...checks import check_fits, limit_on
 from ..blocks import Block
-from .base import COPIES, Account, Curvature, Posterior
+from .base import COPIES, Account, BlockPosterior, Structure
 from .correlated import Correlated
 from .diagonal import Diagonal
 from .factorised import Factorised
@@ -20,13 +20,13 @@ from .kronecker import Kronecker
 __all__ = [
     "STRUCTURES",
     "Account",
+    "BlockPosterior",
     "Correlated",
-    "Curvature",
     "Dense",
     "Factorised",
     "Full",
     "Gram",
-    "Posterior",
+    "Structure",
     "check_prior",
     "check_size",
     "empty_curvatures",
@@ -40,7 +40,7 @@ _ALWAYS_DIAGONAL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _MOST_FOR_FULL = 20_000  # Weights, whose whole curvature takes 3.2 GB.
 
 
-def kinds(structure: str, blocks: Sequence[Block]) -> list[tuple[type[Curvature], list[Block]]]:
+def kinds(structure: str, blocks: Sequence[Block]) -> list[tuple[type[Structure], list[Block]]]:
     """The independent pieces of the curvature, in the order of the blocks."""
     if structure in ("full", "gram"):
         return [(Full if structure == "full" else Gram, list(blocks))]
@@ -120,7 +120,7 @@ def check_size(structure: str, blocks: Sequence[Block], device: torch.device) ->
 
 def empty_curvatures(
     structure: str, blocks: Sequence[Block], parts: int, device: torch.device
-) -> list[Curvature]:
+) -> list[Structure]:
     def zeros(shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=device)
 

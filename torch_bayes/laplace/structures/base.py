@@ -30,7 +30,7 @@ class Account(NamedTuple):
     part_gammas: Tensor
 
 
-class Posterior(Protocol):
+class BlockPosterior(Protocol):
     """A Gaussian over some blocks, whose coordinates are independent in a basis of its own."""
 
     @property
@@ -44,7 +44,7 @@ class Posterior(Protocol):
         """A deviation from the mean, as a matrix for each block."""
 
 
-class Curvature:
+class Structure:
     """The Gauss-Newton matrix H = Σₚ scaleₚ·Hₚ of some blocks, summed over the data in float64.
 
     H has one part, or one for each Gaussian output, so that each noise level can change later.
@@ -82,7 +82,9 @@ class Curvature:
         """Without ``by_input``, only each parameter's total of ``gammas`` need be right."""
         raise NotImplementedError
 
-    def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Posterior:
+    def posterior(
+        self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype
+    ) -> BlockPosterior:
         raise NotImplementedError
 
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..blocks import Block, Jacobian
 from ..outputs import OutputHessian
-from .base import Account, Curvature, weighted_parts
+from .base import Account, Structure, weighted_parts
 from .factorised import Factorised
 
 
-class Diagonal(Curvature):
+class Diagonal(Structure):
     @staticmethod
     def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
         return {"diagonal": (parts, blocks[0].units, blocks[0].inputs)}

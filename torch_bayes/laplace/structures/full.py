@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..blocks import SLICE, Block, Jacobian
 from ..outputs import OutputHessian
-from .base import Account, Curvature, add_gram, mirror, weighted_parts
+from .base import Account, Structure, add_gram, mirror, weighted_parts
 from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
 
 
@@ -31,7 +31,7 @@ class Dense(Correlated):
         return torch.linalg.solve_triangular(factor, rows.T, upper=transposed).T
 
 
-class Full(Curvature):
+class Full(Structure):
     @staticmethod
     def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
         size = sum(block.size for block in blocks)

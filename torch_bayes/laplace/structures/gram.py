@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...checks import all_finite, check_fits
 from ..blocks import Block, Jacobian
-from .base import COPIES, Account, Curvature
+from .base import COPIES, Account, Structure
 from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
 
 
@@ -32,7 +32,7 @@ class LowRank(Correlated):
         return rows - torch.linalg.solve_triangular(second.T, solved, upper=True).T @ self.rows
 
 
-class Gram(Curvature):
+class Gram(Structure):
     serves_head = False
 
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:

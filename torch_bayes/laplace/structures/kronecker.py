@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ..blocks import Block, Jacobian
 from ..outputs import OutputHessian
-from .base import Account, Curvature, add_gram, mirror, weighted_parts
+from .base import Account, Structure, add_gram, mirror, weighted_parts
 from .factorised import Factorised
 
 
-class Kronecker(Curvature):
+class Kronecker(Structure):
     """``tensors["inputs"]`` sums a·aᵀ, until ``finish`` puts A's eigenvectors there."""
 
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
