@@ -24,7 +24,7 @@ from .diagnostics import (
 from .distillation import Distiller, MixedPairs, NoisyInputs, UniformBox, UnlabelledInputs
 from .infinite import InfiniteNetwork, ScaleTuning
 from .laplace import Evidence, Laplace, Tuning, train_with_evidence
-from .likelihoods.base import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
+from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 from .predicting.network import predict
 from .prediction.base import Prediction
 from .priors import Erf, FractionalStep, FractionalTanh, Prior, Stable, Step

@@ -9,7 +9,7 @@ import torch
 
 from .infinite import InfiniteNetwork
 from .laplace import Laplace
-from .likelihoods.base import Bernoulli, Categorical
+from .likelihoods import Bernoulli, Categorical
 
 Fitted = Laplace | InfiniteNetwork
 

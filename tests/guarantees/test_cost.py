@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torch_bayes as tb
-from torch_bayes.prediction import base as prediction
+from torch_bayes.prediction import gaussian_mixture as prediction
 from torch_bayes.samples import ledger
 
 

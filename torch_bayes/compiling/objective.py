@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..data.batches import Batch, Forward, call_model
 from ..data.targets import IGNORED
-from ..likelihoods.base import Bernoulli, Categorical, Likelihood, checked_likelihood
+from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..likelihoods.base import checked_likelihood
 from ..likelihoods.slips import check_batch
 from ..models.stage import Stage, swapping
 from ..priors import Prior

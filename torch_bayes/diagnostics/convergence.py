@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_count
-from ..likelihoods.base import Categorical
+from ..likelihoods import Categorical
 from ..samples import Samples
 from ..samples.exporting import arviz_module, container
 

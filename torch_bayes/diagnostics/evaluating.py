@@ -15,7 +15,9 @@ from ..data.batches import Batch, Forward, batches, call_model, device_of, evalu
 from ..data.examples import checked_targets, placed_batches, refuse_harmful_rows, targets_of
 from ..data.feed import Feed
 from ..distributed import shards
-from ..likelihoods.base import Likelihood, checked_likelihood, terms_by_row
+from ..likelihoods import Likelihood
+from ..likelihoods.base import checked_likelihood
+from ..likelihoods.terms import terms_by_row
 from ..models.stage import Stage, swapping
 from ..models.wrappers import unwrapped
 from ..priors import Prior

@@ -22,7 +22,8 @@ from ..data.minibatches import on_device, peek
 from ..likelihoods.base import Likelihood
 from ..models.layers import check_same_layers, packed_layers, unpacked_layers
 from ..predicting.network import concatenate, join, outputs_of
-from ..prediction.base import GaussianMixture, Prediction, summary
+from ..prediction import GaussianMixture, Prediction
+from ..prediction.gaussian_mixture import summary
 from ..randomness import seeded
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler

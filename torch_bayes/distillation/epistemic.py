@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..likelihoods.base import Bernoulli, HeteroscedasticGaussian, Likelihood
-from ..prediction.base import ClassPrediction, GaussianMixture, Prediction, lacks
+from ..likelihoods import Bernoulli, HeteroscedasticGaussian, Likelihood
+from ..prediction import ClassPrediction, GaussianMixture, Prediction
+from ..prediction.base import lacks
 from ..prediction.gaussian import GaussianPrediction
 
 

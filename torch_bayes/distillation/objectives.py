@@ -6,8 +6,8 @@ posterior predictive, and one draw a step gives an unbiased gradient.
 
 from torch import Tensor
 
-from ..likelihoods.base import Gaussian, HeteroscedasticGaussian, Likelihood
-from ..prediction.base import GaussianMixture, Prediction
+from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
+from ..prediction import GaussianMixture, Prediction
 from .epistemic import EpistemicShare
 
 

@@ -13,7 +13,7 @@ from ..likelihoods.base import Likelihood, checked_likelihood
 from ..likelihoods.slips import check_batch
 from ..models.stage import Stage
 from ..predicting.network import RepeatedPredictions
-from ..prediction.base import GaussianMixture, Prediction
+from ..prediction import GaussianMixture, Prediction
 from ..samplers import SGFS, Sampler, SubsampledMetropolis
 from ..samples import Samples
 from ..samples.collecting import Thinning

@@ -12,7 +12,7 @@ from ..data.batches import Batch, batches
 from ..data.examples import checked_batches, checked_targets
 from ..data.fingerprint import Fingerprint
 from ..data.targets import IGNORED, class_labels, matched
-from ..likelihoods.base import Categorical, Gaussian, Likelihood
+from ..likelihoods import Categorical, Gaussian, Likelihood
 from .classification import Classification
 from .kernel import Kernel
 from .regression import Regression

@@ -11,7 +11,8 @@ from torch.distributions import Normal
 from ..checks import as_count, as_seed
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
-from ..likelihoods.base import Bernoulli, Categorical, Gaussian, Likelihood, one_of
+from ..likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from ..likelihoods.base import one_of
 from ..models import names
 from ..models.names import Groups, Names
 from ..prediction.base import Prediction

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from ..data.batches import Batch, batches, is_one_batch
 from ..data.examples import checked_batches, checked_targets
 from ..data.fingerprint import Fingerprint
-from ..likelihoods.base import Gaussian, Likelihood
+from ..likelihoods import Gaussian, Likelihood
 from .blocks import Jacobian
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network

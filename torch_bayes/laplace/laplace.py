@@ -8,11 +8,12 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch import nn
 
+from .. import likelihoods
 from ..checks import as_count, as_real, as_seed
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
-from ..likelihoods import base as likelihoods
-from ..likelihoods.base import Bernoulli, Categorical, Likelihood, one_of
+from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..likelihoods.base import one_of
 from ..models import names
 from ..models.names import Groups, Names
 from ..prediction.base import Prediction

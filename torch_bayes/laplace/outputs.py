@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..checks import all_finite
 from ..data.targets import IGNORED, class_labels, matched
-from ..likelihoods.base import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
+from ..likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
 
 KINDS = (Categorical, Bernoulli, Gaussian, HeteroscedasticGaussian)
 

@@ -17,15 +17,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..checks import all_finite, check_fits
 from ..data.batches import NO_INPUTS, Batch, batches
-from ..likelihoods.base import Gaussian, HeteroscedasticGaussian, Likelihood
+from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
 from ..likelihoods.slips import check_outputs
 from ..predicting.logits import average_over_logits
 from ..predicting.network import concatenate, join
-from ..prediction.base import ClassPrediction, Prediction, lacks
+from ..prediction import ClassPrediction, Prediction
+from ..prediction.averaging import Average
+from ..prediction.base import lacks
 from ..prediction.gaussian import GaussianPrediction
 from ..priors.padding import restore_padding
 from ..samples import Samples
-from ..samples.averaging import Average
 from ..samples.copies import samples_on_a_copy
 from ..storage.files import PathLike
 from . import covariances

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..checks import as_count, as_real, as_seed
 from ..data.batches import Forward
-from ..likelihoods.base import Gaussian, Likelihood
+from ..likelihoods import Gaussian, Likelihood
 from ..models import names
 from ..models.names import Groups, Names
 from ..progress import progress_bar

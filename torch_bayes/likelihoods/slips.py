@@ -14,7 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..data.batches import Batch, tensors_in
 from ..data.targets import AXIS_FIX, IGNORED, SHIFT_FIX, is_readable, warn_of_probabilities
-from .base import Bernoulli, Categorical, HeteroscedasticGaussian, Likelihood
+from .base import Likelihood
+from .bernoulli import Bernoulli
+from .categorical import Categorical
+from .heteroscedastic import HeteroscedasticGaussian
 
 _PRODUCTS = {"linear", "matmul", "einsum", "cdist"}
 _CONVOLUTIONS = {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in "123"}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..checks import check_fits
 from ..likelihoods.base import Likelihood
-from ..prediction.base import ClassPrediction, Prediction
+from ..prediction import ClassPrediction, Prediction
 
 Deviations = Callable[[slice, Tensor], Tensor]
 """From standard normals (draws, K) to those rows' deviations from their mean, (draws, rows, K)."""

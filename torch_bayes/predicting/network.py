@@ -12,7 +12,7 @@ from ..data.batches import NO_INPUTS, Forward, batches, call_model, device_of
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..likelihoods.slips import check_outputs
 from ..models.stage import Stage
-from ..prediction.base import ClassPrediction, GaussianMixture, Prediction
+from ..prediction import ClassPrediction, GaussianMixture, Prediction
 
 
 def predict(

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..checks import as_count, check_fits
 from ..data.targets import matched
-from .base import GaussianMixture, lacks, tail_of
+from .base import lacks, tail_of
+from .gaussian_mixture import GaussianMixture
 
 
 class GaussianPrediction(GaussianMixture):

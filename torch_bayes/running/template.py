@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..checks import as_count
 from ..compiling.plan import FAMILIES, why_not_runnable
 from ..data.batches import device_of
-from ..likelihoods.base import Gaussian, Likelihood
+from ..likelihoods import Gaussian, Likelihood
 from ..priors import Prior
 from ..priors.prior import is_centred_gaussian
 from ..samplers import Gibbs, Sampler, groups

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..checks import DivergenceError, as_real
 from ..data.targets import as_columns, matched
 from ..distributed import shards
-from ..likelihoods.base import Gaussian, Likelihood
+from ..likelihoods import Gaussian, Likelihood
 from ..randomness import keyed_seed
 from . import groups
 from .base import Sampler

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from ..checks import check_fits
 from ..data.batches import Forward, as_batch, call_model, device_of
-from ..likelihoods.base import Likelihood, checked_likelihood, terms_by_row
+from ..likelihoods import Likelihood
+from ..likelihoods.base import checked_likelihood
+from ..likelihoods.terms import terms_by_row
 from ..models.replicas import replica
 from ..samples import batch_norm
 from ..samples.snapshots import Snapshot, Subject

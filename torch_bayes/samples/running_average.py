@@ -14,10 +14,11 @@ from ..likelihoods.base import Likelihood, checked_likelihood
 from ..models.layers import check_same_layers, packed_layers, unpacked_layers
 from ..models.wrappers import unwrapped
 from ..predicting.network import RepeatedPredictions, join
-from ..prediction.base import Prediction, summary
+from ..prediction import Prediction
+from ..prediction.averaging import Average, finite_average
+from ..prediction.gaussian_mixture import summary
 from ..storage.digests import digest, digest_of_rows
 from .archive import BOOKKEEPING
-from .averaging import Average, finite_average
 from .collecting import Chain, Thinning, identity, watching
 
 

@@ -14,11 +14,11 @@ from ..data.batches import Forward, call_model
 from ..distributed.ranks import Ranks, has_peers
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..predicting.network import concatenate, inputs_of, join
+from ..prediction.averaging import Average, finite_average
 from ..prediction.base import Prediction
 from ..storage.files import PathLike
 from . import batch_norm, exporting, stores
 from .archive import View
-from .averaging import Average, finite_average
 from .ledger import Draw
 from .recording import Recorder
 from .snapshots import Snapshot

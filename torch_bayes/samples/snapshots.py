@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .. import likelihoods
 from ..checks import all_finite
-from ..likelihoods import base as likelihoods
-from ..likelihoods.base import Likelihood
+from ..likelihoods.base import Likelihood, checked_likelihood
 
 Snapshot = dict[str, Tensor]
 """One draw's tensors, named "model.…" and "likelihood.…", with tied ones only once."""
@@ -27,7 +27,7 @@ class Subject(nn.Module):
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
         self.model = model
-        self.likelihood = None if likelihood is None else likelihoods.checked_likelihood(likelihood)
+        self.likelihood = None if likelihood is None else checked_likelihood(likelihood)
         # Attention masks and the like hold infinities on purpose.
         buffers = [pair for pair in self.named_buffers() if not nn.parameter.is_lazy(pair[1])]
         self._masks = {name for name, buffer in buffers if buffer.isinf().any()}

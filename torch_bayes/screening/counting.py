@@ -21,14 +21,8 @@ from ..data.batches import Batch, as_batch, batches
 from ..data.minibatches import is_stored
 from ..data.targets import IGNORED
 from ..distributed.ranks import has_peers
-from ..likelihoods.base import (
-    Bernoulli,
-    Categorical,
-    Gaussian,
-    HeteroscedasticGaussian,
-    Likelihood,
-    terms_by_row,
-)
+from ..likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
+from ..likelihoods.terms import terms_by_row
 from ..samplers import Sampler, groups
 
 _TOLERATED = 0.05  # As in tb.diagnose. It changes the posterior's width by half as much.

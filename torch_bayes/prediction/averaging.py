@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..checks import DivergenceError, all_finite, check_fits
-from ..prediction.base import ClassPrediction, GaussianMixture, Prediction, summary
+from .base import Prediction
+from .classes import ClassPrediction
+from .gaussian_mixture import GaussianMixture, summary
 
 
 class Average:
