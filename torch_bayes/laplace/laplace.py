@@ -11,7 +11,6 @@ from torch import nn
 from ..checks import as_count, as_real, as_seed
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
-from ..likelihoods import base as likelihoods
 from ..likelihoods.base import Bernoulli, Categorical, Likelihood, one_of
 from ..models import names
 from ..models.names import Groups, Names
@@ -320,38 +319,24 @@ class Laplace:
     def save(self, path: PathLike) -> None:
         """Write curvature and hyperparameters, but not the weights, to a safetensors file."""
         fit, hyper = self._fitted(), self._hyperparameters()
-        settings = {
-            "likelihood": next(k.__name__ for k in KINDS if isinstance(self.likelihood, k)),
-            "std": self._noise(),
-            "structure": self.structure,
-            "subset": self._subset,
-            "prior_precision": self.prior_precision
-            if isinstance(self.prior_precision, float)
-            else None,
-            "mc_samples": self._mc_samples,
-            "seed": self._seed,
-            "hidden_layers": self._symmetries.to_save(fit.network, fit.plan),
-            "tuning": self.tuning and self.tuning._asdict(),
-        }
-        storing.save(path, fit, settings, hyper.precisions)
+        given = self.likelihood, self.structure, self._subset, self.prior_precision
+        settings = storing.FitSettings(
+            *given, self._mc_samples, self._seed, self._symmetries, self.tuning
+        )
+        storing.save(path, fit, settings, hyper)
 
     @classmethod
     @torch.inference_mode(False)
     def load(cls, path: PathLike, model: nn.Module, *, forward: Forward | None = None) -> Self:
         """Open a file from ``save``, for a model that holds the weights that were fitted."""
-        fit, saved, precisions = storing.load(path, model, forward)
-        kind = getattr(likelihoods, saved["likelihood"])
+        fit, saved = storing.load(path, model, forward)
         self = cls.__new__(cls)
-        self.model, self._likelihood = model, kind() if saved["std"] is None else kind(saved["std"])
-        self._structure, self._subset = saved["structure"], saved["subset"]
-        self._mc_samples, self._seed, self._forward = saved["mc_samples"], saved["seed"], forward
+        self.model, self._likelihood, self._forward = model, saved.likelihood, forward
+        self._structure, self._subset = saved.structure, saved.subset
+        self._mc_samples, self._seed = saved.mc_samples, saved.seed
         self._known, self._fit, self._cached = names.aliases(model, fit.plan.shapes), fit, None
-        layers = saved["hidden_layers"]
-        self._symmetries = symmetry.Symmetries(
-            layers and [symmetry.HiddenLayer(*h) for h in layers]
-        )
-        self.prior_precision = saved["prior_precision"] or prior.as_given(precisions)
-        self.tuning = saved["tuning"] and Tuning(**saved["tuning"])
+        self._symmetries, self.prior_precision = saved.symmetries, saved.prior_precision
+        self.tuning = saved.tuning
         return self
 
     def _noise(self) -> object:

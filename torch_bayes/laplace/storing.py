@@ -1,38 +1,49 @@
 """A fit in a file. The weights stay with the user: the file holds their digests."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
+from ..likelihoods import base as likelihoods
+from ..likelihoods.base import Likelihood
 from ..models.layers import Layers, check_same_layers, layers_of
 from ..models.wrappers import plain_names
 from ..storage import files
 from .blocks import Block
+from .evidence import Hyperparameters, Tuning
 from .fitting import Fit
 from .linearisation import Plan
 from .network import Network
+from .outputs import KINDS
+from .prior import PriorPrecision, as_given
 from .structures import kinds
-
-SETTINGS = (
-    *("likelihood", "std", "structure", "subset", "prior_precision"),
-    *("mc_samples", "seed", "hidden_layers", "tuning"),
-)
+from .symmetry import HiddenLayer, Symmetries
 
 
-def save(
-    path: files.PathLike, fit: Fit, settings: dict[str, Any], extra: dict[str, Tensor]
-) -> None:
-    """``settings`` has the keys of ``SETTINGS``."""
+class FitSettings(NamedTuple):
+    """What a ``Laplace`` holds beside its fit."""
+
+    likelihood: Likelihood
+    structure: str
+    subset: str | list[str]
+    prior_precision: PriorPrecision
+    mc_samples: int | None
+    seed: int
+    symmetries: Symmetries
+    tuning: Tuning | None
+
+
+def save(path: files.PathLike, fit: Fit, settings: FitSettings, hyper: Hyperparameters) -> None:
     tensors = {
         f"curvature.{index}.{name}": tensor
         for index, curvature in enumerate(fit.curvatures)
         for name, tensor in curvature.tensors.items()
     }
     metadata = {
-        "settings": settings,
+        "settings": _record_of(settings, fit, hyper),
         "model": _description(fit.network),
         "layers": layers_of(fit.network.model),
         "has_forward": fit.network.forward is not None,
@@ -44,18 +55,19 @@ def save(
         "targets": fit.targets,
         "fingerprint": fit.fingerprint._asdict(),
     }
-    files.write(path, "laplace", metadata, tensors | {f"extra.{k}": t for k, t in extra.items()})
+    extra = {f"extra.{name}": alpha for name, alpha in hyper.precisions.items()}
+    files.write(path, "laplace", metadata, tensors | extra)
 
 
 def load(
     path: files.PathLike, model: nn.Module, forward: Forward | None
-) -> tuple[Fit, dict[str, Any], dict[str, Tensor]]:
+) -> tuple[Fit, FitSettings]:
     network = Network(model, forward)
     with files.reading(path, "laplace") as file:
         metadata, tensors = file.metadata, file.tensors()
     with files.parsing(path):
-        fit, settings = _fit_from(metadata, tensors, network), metadata["settings"]
-        settings = {name: settings[name] for name in SETTINGS}
+        fit = _fit_from(metadata, tensors, network)
+        settings = _settings_from(metadata["settings"], tensors)
         there = {
             name: {key: own[key] for key in ("shape", "type", "digest")}
             for name, own in metadata["model"].items()
@@ -67,7 +79,37 @@ def load(
     check_same_layers(layers, network.model, path)
     if has_forward and forward is None:
         raise ValueError(f"{path} was fitted with forward=, which no file can hold: pass it again.")
-    return fit, settings, {k[6:]: t.clone() for k, t in tensors.items() if k.startswith("extra.")}
+    return fit, settings
+
+
+def _record_of(settings: FitSettings, fit: Fit, hyper: Hyperparameters) -> dict[str, Any]:
+    precision = settings.prior_precision
+    return {
+        "likelihood": next(k.__name__ for k in KINDS if isinstance(settings.likelihood, k)),
+        "std": None if hyper.std is None else hyper.std.tolist(),
+        "structure": settings.structure,
+        "subset": settings.subset,
+        "prior_precision": precision if isinstance(precision, float) else None,
+        "mc_samples": settings.mc_samples,
+        "seed": settings.seed,
+        "hidden_layers": settings.symmetries.to_save(fit.network, fit.plan),
+        "tuning": settings.tuning and settings.tuning._asdict(),
+    }
+
+
+def _settings_from(saved: dict[str, Any], tensors: dict[str, Tensor]) -> FitSettings:
+    precisions = {k[6:]: t.clone() for k, t in tensors.items() if k.startswith("extra.")}
+    kind, layers = getattr(likelihoods, saved["likelihood"]), saved["hidden_layers"]
+    return FitSettings(
+        kind() if saved["std"] is None else kind(saved["std"]),
+        saved["structure"],
+        saved["subset"],
+        saved["prior_precision"] or as_given(precisions),
+        saved["mc_samples"],
+        saved["seed"],
+        Symmetries(layers and [HiddenLayer(*each) for each in layers]),
+        saved["tuning"] and Tuning(**saved["tuning"]),
+    )
 
 
 def _fit_from(metadata: dict[str, Any], tensors: dict[str, Tensor], network: Network) -> Fit:
