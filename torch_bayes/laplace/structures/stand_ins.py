@@ -1,0 +1,49 @@
+"""Says where the diagonal stands in for Kronecker factors, if that is news."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch import nn
+
+from ..blocks import Block
+
+_ALWAYS_DIAGONAL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+_MOST_FOR_FULL = 20_000  # Weights, whose whole curvature takes 3.2 GB.
+
+
+def warn_of_diagonals(structure: str, blocks: Sequence[Block], model: nn.Module) -> None:
+    """Norms and embeddings are diagonal as a matter of course, but other parameters are news."""
+    matrices, bare = [], []
+    for block in blocks if structure == "kron" else ():
+        for name, shape in block.shapes.items() if block.shared or not block.factored else ():
+            owner = model.get_submodule(name.rpartition(".")[0])
+            if sum(size > 1 for size in shape) > 1:
+                matrices += [] if isinstance(owner, _ALWAYS_DIAGONAL) else [name]
+            elif not _is_layer(owner):
+                bare.append(name)
+    if matrices:
+        warnings.warn(
+            f"Kronecker factors are not to be had for {_listed(matrices)}, so the exact diagonal "
+            "stands in there. Factors need a Linear layer or an ungrouped convolution that runs "
+            "once, with weights of its own and examples on its first axis.",
+            stacklevel=3,
+        )
+    # In a large network such a parameter is a detail, such as a class token, and "full" no option.
+    if bare and sum(block.size for block in blocks) <= _MOST_FOR_FULL:
+        warnings.warn(
+            f'structure="kron" ignores how {_listed(bare)}, beside the layers, trades off against '
+            'their weights, so its error bar can be several times too narrow. Use "full".',
+            stacklevel=3,
+        )
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """One of torch's, or a norm of the user's. Other parameters stand in their own right."""
+    if isinstance(module, nn.Sequential | nn.ParameterList | nn.ParameterDict):
+        return False
+    kinds = type(module).__mro__[: type(module).__mro__.index(nn.Module)]
+    return any(k.__module__.startswith("torch.nn") or "Norm" in k.__name__ for k in kinds)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
