@@ -14,8 +14,6 @@ from torch import Tensor
 from ..checks import check_fits
 from ..prediction.gaussian import square_root
 from .blocks import SLICE, Jacobian
-from .structures import Dense, Factorised
-from .structures.factorised import times
 
 _FEW_POSITIONS = 16
 
@@ -62,9 +60,8 @@ class HeadSpread(Spread):
     That takes C numbers a position in place of C².
     """
 
-    def __init__(self, inputs: Tensor, posterior: Factorised) -> None:
-        self.spectra = times(inputs, posterior.input_basis).square() @ posterior.variances.T
-        self.basis, self.whole = posterior.unit_basis, inputs.shape[1] == 1
+    def __init__(self, spectra: Tensor, basis: Tensor | None) -> None:
+        self.spectra, self.basis, self.whole = spectra, basis, spectra.shape[1] == 1
         variances = self.spectra
         if self.basis is not None:
             strips = self.basis.split(max(1, SLICE // len(self.basis)))
@@ -111,16 +108,6 @@ class Rotated(NamedTuple):
     def whitened(self, rows: slice, units: slice) -> Tensor:
         """Part of J·Σ^½, as (examples, directions, elements)."""
         return self.jacobian.written_out(rows, units).mul_(self.variances[units].sqrt()).flatten(2)
-
-
-def head_covariances(inputs: Tensor, posterior: Dense) -> Tensor:
-    """(n, C, C) for a head with a full covariance, in a C-th of the work of whitening its J."""
-    [block], parts = posterior.blocks, []
-    for rows in inputs[:, 0].double().split(max(1, SLICE // (block.units * block.size))):
-        pulled = posterior.covariance.view(-1, block.inputs) @ rows.T
-        pulled = pulled.view(block.units, block.inputs, block.units, -1)
-        parts.append(torch.einsum("ni,cidn->ncd", rows, pulled))
-    return torch.cat(parts)
 
 
 def joint_covariance(chunks: Sequence[Sequence[Rotated]]) -> Tensor:

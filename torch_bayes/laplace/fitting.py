@@ -14,12 +14,10 @@ from ..data.batches import Batch, batches, is_one_batch
 from ..data.examples import checked_batches, checked_targets
 from ..data.fingerprint import Fingerprint
 from ..likelihoods.base import Gaussian, Likelihood
-from .blocks import Jacobian
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
 from .outputs import OutputHessian, observe
-from .structures import Structure, check_size, empty_curvatures, stored_bytes
-from .structures.kronecker import Kronecker
+from .structures import Structure
 
 MOST_BYTES_IN_PARTS = 1 << 29
 """Past this, outputs with their own noise share one curvature, and one change of that noise."""
@@ -96,19 +94,19 @@ def count_examples(data: Any) -> int | None:
 def fit_curvature(
     network: Network,
     plan: Plan,
-    structure: str,
+    structure: type[Structure],
     likelihood: Likelihood,
     data: Iterable[Batch],
     mc_samples: int | None = None,
     seed: int = 0,
     bar: "tqdm[Any] | None" = None,
 ) -> Fit:
-    check_size(structure, plan.blocks, network.device)
+    structure.check_size(plan.blocks, network.device)
     std = noise_of(likelihood)
     parts = 1 if std is None or mc_samples is not None else std.numel()
-    if stored_bytes(structure, plan.blocks, parts) > MOST_BYTES_IN_PARTS:
+    if structure.stored_bytes(plan.blocks, parts) > MOST_BYTES_IN_PARTS:
         parts = 1
-    curvatures = empty_curvatures(structure, plan.blocks, parts, network.device)
+    curvatures = structure.empty(plan.blocks, parts, network.device)
     fit = Fit(network, plan, curvatures, parts, std, torch.zeros((), dtype=torch.float64))
     generator = torch.Generator().manual_seed(seed)
     columns = 0 if plan.head_only else min(mc_samples or plan.output_size, 16)
@@ -156,27 +154,17 @@ def _add_curvature(
     if not remaining:
         return
 
-    # Padding, and other tokens that no output depends on, must not dilute a factor's mean.
     reached: dict[Structure, Tensor] = {}
     for part, directions in _directions(linear, hessian, fit.parts, mc_samples, generator):
         jacobians = dict(zip(map(id, fit.plan.blocks), linear.jacobians(directions), strict=True))
         for curvature in remaining:
             own_jacobians = [jacobians[id(block)] for block in curvature.blocks]
             curvature.add(own_jacobians, part)
-            if isinstance(curvature, Kronecker):
-                found = _reached(curvature, own_jacobians[0], hessian)
+            if (found := curvature.wanted_inputs(own_jacobians, hessian.counted)) is not None:
                 reached[curvature] = reached.get(curvature, found) | found
     for curvature, mask in reached.items():
         inputs = linear.backpack.inputs_of(curvature.blocks[0])
         curvature.add_inputs(inputs.flatten(0, 1) if mask.all() else inputs[mask])
-
-
-def _reached(curvature: Kronecker, jacobian: Jacobian, hessian: OutputHessian) -> Tensor:
-    """The positions that count, (n, positions)."""
-    is_convolution = any(len(shape) > 2 for shape in curvature.blocks[0].shapes.values())
-    if jacobian.positions <= 1 or is_convolution:
-        return hessian.counted.any(1, keepdim=True).expand(-1, jacobian.positions)
-    return jacobian.grads.any(3).any(0)
 
 
 def _directions(

@@ -18,7 +18,7 @@ from ..prediction.base import Prediction
 from ..progress import progress_bar
 from ..samples import Samples
 from ..storage.files import PathLike
-from . import evidence, prior, storing, symmetry
+from . import evidence, prior, storing, structures, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fitting import Fit, count_examples, fit_curvature, noise_of, peek
 from .linearisation import Plan
@@ -27,7 +27,6 @@ from .outputs import KINDS
 from .predictive import Predictor
 from .prior import PriorPrecision
 from .probe import make_plan
-from .structures import STRUCTURES, check_prior, warn_of_diagonals
 
 
 class Laplace:
@@ -43,7 +42,8 @@ class Laplace:
         likelihood: What its outputs mean. ``laplace.likelihood`` is a copy.
         structure: ``"full"``; ``"kron"``, with two Kronecker factors for each Linear layer and
             convolution and the diagonal for other parameters; ``"diag"``; or ``"gram"``, which is
-            ``"full"`` held by its rows, for fewer targets than weights.
+            ``"full"`` held by its rows, for fewer targets than weights. ``"dense"`` and
+            ``"diagonal"`` are other spellings.
         subset: ``"all"``, ``"last_layer"``, or names of modules and parameters, with wildcards.
             Frozen parameters are left out.
         prior_precision: α, which is N·weight_decay for a mean loss. One number, or a dict from
@@ -77,8 +77,7 @@ class Laplace:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
-        if structure not in STRUCTURES:
-            raise ValueError(f"structure must be one of {STRUCTURES}, but is {structure!r}.")
+        structure = structures.named(structure).name
         self.model, self._likelihood = model, copy.deepcopy(one_of(KINDS, likelihood, "Laplace"))
         self._structure, self._subset = structure, names.as_names(subset, "subset")
         self._mc_samples = (
@@ -157,7 +156,7 @@ class Laplace:
             progress: Whether to show a progress bar. None shows it for long fits in a terminal.
         """
         known, (first, stream) = names.aliases(self.model), peek(data, batch_size)
-        network = Network(self.model, self._forward)
+        network, structure = Network(self.model, self._forward), structures.named(self.structure)
         chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
         with (
             network.differentiating(),
@@ -166,9 +165,9 @@ class Laplace:
             plan, calls = make_plan(network, self.model, chosen, last_layer, first)
             network.check_for_slips(self.likelihood, first)
             self._resolved(self.prior_precision, known, plan, network)
-            warn_of_diagonals(self.structure, plan.blocks, network.model)
+            structure.warn_of_losses(plan.blocks, network.model)
             symmetries = symmetry.Symmetries.of(network, plan, calls, first)
-            settings = (self.structure, self.likelihood, stream, self._mc_samples, self._seed)
+            settings = (structure, self.likelihood, stream, self._mc_samples, self._seed)
             fit = fit_curvature(network, plan, *settings, bar)
         self._fit, self._known, self._symmetries, self._cached = fit, known, symmetries, None
         self.tuning = None
@@ -370,7 +369,7 @@ class Laplace:
         self, value: PriorPrecision, known: dict[str, str], plan: Plan, network: Network
     ) -> prior.Precisions:
         precisions = prior.by_parameter(value, known, plan.shapes, network.device)
-        check_prior(self.structure, plan.blocks, precisions)
+        structures.named(self.structure).check_prior(plan.blocks, precisions)
         return precisions
 
     def _predictor(self, fit: Fit) -> Predictor:

@@ -30,12 +30,12 @@ from ..samples.copies import samples_on_a_copy
 from ..storage.files import PathLike
 from . import covariances
 from .blocks import Block
-from .covariances import BlockSpread, HeadSpread, Rotated, Spread
+from .covariances import BlockSpread, Rotated, Spread
 from .evidence import Hyperparameters
 from .fitting import Fit
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
-from .structures import BlockPosterior, Correlated, Dense, Factorised
+from .structures import BlockPosterior
 
 MOST_JOINT_OUTPUTS = 512
 """Past this many outputs an example, only a head keeps the covariances among them."""
@@ -164,7 +164,7 @@ class Predictor:
         outputs = self.plan.output_size
         columns = 0 if self.plan.head_only else outputs if outputs <= MOST_JOINT_OUTPUTS else 16
         plan, empty = self.plan, True
-        if isinstance(self.pieces[0][1], Correlated):  # Whitening writes the Jacobian out.
+        if any(posterior.writes_jacobians_out for _, posterior in self.pieces):
             plan = plan._replace(column_size=plan.column_size + 4 * plan.size)
         for batch in chunks(self.network, plan, inputs, None, columns):
             empty = False
@@ -176,7 +176,7 @@ class Predictor:
         if (size := linear.output[0].numel()) <= MOST_JOINT_OUTPUTS:
             return True
         is_head = self.plan.head_only and linear.head_inputs() is not None
-        is_head = is_head and isinstance(self.pieces[0][1], Factorised | Dense)
+        is_head = is_head and self.pieces[0][1].has_head_spread
         return is_head and size == linear.output.shape[-1]
 
     def _spread(self, linear: Linearisation, whole: bool) -> Spread:
@@ -184,19 +184,10 @@ class Predictor:
         size, posterior = linear.output[0].numel(), self.pieces[0][1]
         few = size <= MOST_JOINT_OUTPUTS
         inputs = linear.head_inputs() if self.plan.head_only else None
-        single = inputs is not None and inputs.shape[1] == 1
-        spread: Spread
-        if (
-            inputs is not None
-            and isinstance(posterior, Factorised)
-            and (single or not (whole and few))
-        ):
-            spread = HeadSpread(inputs, posterior)
-        elif inputs is not None and isinstance(posterior, Dense) and single:
-            spread = BlockSpread(covariances.head_covariances(inputs, posterior).to(inputs.dtype))
-        elif few:
+        spread = None if inputs is None else posterior.head_spread(inputs, not (whole and few))
+        if spread is None and few:
             spread = BlockSpread(self._covariances(linear, range(size), diagonal=False))
-        else:
+        elif spread is None:
             groups = linear.column_groups(range(size))
             spread = Spread(
                 torch.cat([self._covariances(linear, g, diagonal=True) for g in groups], 1)

@@ -13,6 +13,7 @@ from .fitting import Fit, fit_curvature
 from .linearisation import Plan
 from .network import Network
 from .prior import Group
+from .structures import Structure
 
 _FLOOR, _NOISE_FLOOR = 1e-3, 1e-4
 
@@ -26,7 +27,7 @@ class TrainingProblem:
 
     network: Network
     plan: Plan
-    structure: str
+    structure: type[Structure]
     likelihood: Likelihood
     data: Any
     examples: int

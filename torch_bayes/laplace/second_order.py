@@ -16,7 +16,6 @@ from .fitting import Fit
 from .linearisation import chunks
 from .outputs import observe
 from .problem import TrainingProblem, floored
-from .structures import Full, Gram
 from .structures.correlated import as_matrices, as_vector
 
 _STEPS = 300
@@ -135,7 +134,6 @@ def _descend(
 ) -> tuple[float, float]:
     """One step that lowers the energy. Returns what it gained, and the next damping."""
     [curvature], scales = fit.curvatures, fit.scales(hyper.std)
-    assert isinstance(curvature, Full | Gram)
     if math.isnan(damping):
         damping = float((curvature.diagonal() / energy.metric).max())
     alphas, start = energy.vector(hyper.precisions), energy.vector(energy.params)
@@ -145,8 +143,7 @@ def _descend(
     for _ in range(_RETRIES):
         prior = as_matrices(alphas + damping * energy.metric, energy.blocks)
         with contextlib.suppress(FloatingPointError):  # More damping cures that too.
-            posterior = curvature.posterior(prior, scales, torch.float64)
-            energy.move_to(start - posterior.solve(gradient))
+            energy.move_to(start - curvature.solve(prior, scales, gradient))
             gain = before - energy.at(likelihood, alphas, slope=False)[0]
             if gain > -rounding - slack:
                 return gain, damping / 3 if gain > -rounding else 2 * damping

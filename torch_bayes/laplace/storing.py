@@ -12,6 +12,7 @@ from ..likelihoods.base import Likelihood
 from ..models.layers import Layers, check_same_layers, layers_of
 from ..models.wrappers import plain_names
 from ..storage import files
+from . import structures
 from .blocks import Block
 from .evidence import Hyperparameters, Tuning
 from .fitting import Fit
@@ -19,7 +20,6 @@ from .linearisation import Plan
 from .network import Network
 from .outputs import KINDS
 from .prior import PriorPrecision, as_given
-from .structures import kinds
 from .symmetry import HiddenLayer, Symmetries
 
 
@@ -66,8 +66,16 @@ def load(
     with files.reading(path, "laplace") as file:
         metadata, tensors = file.metadata, file.tensors()
     with files.parsing(path):
-        fit = _fit_from(metadata, tensors, network)
         settings = _settings_from(metadata["settings"], tensors)
+    try:
+        structure = structures.named(settings.structure)
+    except ValueError:
+        raise ValueError(
+            f"{path} holds the structure {settings.structure!r}, which is not known here. Import "
+            "the module that defines it first."
+        ) from None
+    with files.parsing(path):
+        fit = _fit_from(metadata, tensors, network, structure)
         there = {
             name: {key: own[key] for key in ("shape", "type", "digest")}
             for name, own in metadata["model"].items()
@@ -112,13 +120,18 @@ def _settings_from(saved: dict[str, Any], tensors: dict[str, Tensor]) -> FitSett
     )
 
 
-def _fit_from(metadata: dict[str, Any], tensors: dict[str, Tensor], network: Network) -> Fit:
+def _fit_from(
+    metadata: dict[str, Any],
+    tensors: dict[str, Tensor],
+    network: Network,
+    structure: type[structures.Structure],
+) -> Fit:
     blocks = [
         _read(Block, block | {"shapes": {n: tuple(shape) for n, shape in block["shapes"].items()}})
         for block in metadata["plan"]["blocks"]
     ]
     parts, curvatures = metadata["parts"], []
-    for index, (kind, own) in enumerate(kinds(metadata["settings"]["structure"], blocks)):
+    for index, (kind, own) in enumerate(structure.pieces(blocks)):
         names = kind.layout(own, parts)
         held = {n: tensors[f"curvature.{index}.{n}"].to(network.device, copy=True) for n in names}
         curvatures.append(kind(own, held))

@@ -16,7 +16,7 @@ from ..models import names
 from ..models.names import Groups, Names
 from ..progress import progress_bar
 from ..samples.copies import private_copy
-from . import prior
+from . import prior, structures
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
 from .fitting import noise_of, peek
@@ -111,7 +111,8 @@ def train_with_evidence(
     if noise and isinstance(likelihood, Gaussian):
         likelihood.std = _FIRST_NOISE * found.spread_like(likelihood.std)
     structure = structure or _cheapest_sound_structure(found.examples * plan.output_size, plan.size)
-    if structure in ("full", "gram") and (lr, batch_size) != (None, None):
+    kind = structures.named(structure)
+    if kind.is_exact and (lr, batch_size) != (None, None):
         warnings.warn(
             f"lr and batch_size are Adam's, and structure={structure!r} trains without them, on "
             'all the data. Leave them out, or pass structure="kron".',
@@ -120,14 +121,14 @@ def train_with_evidence(
 
     made = prior.make_groups(groups, relevance, known, plan.shapes)
     problem = TrainingProblem(
-        network, plan, structure, likelihood, data, found.examples, made, noise, strides
+        network, plan, kind, likelihood, data, found.examples, made, noise, strides
     )
     precisions = prior.by_parameter(prior_precision, known, plan.shapes, network.device)
     for name in (name for group in made for name in group.names if name in reaches):
         precisions[name] = precisions[name] / reaches[name] ** 2
     hyper = tied(Hyperparameters(precisions, noise_of(likelihood)), made, plan)
     with progress_bar("training", "steps", progress) as bar:
-        if structure in ("full", "gram"):
+        if kind.is_exact:
             hyper, converged, taken = train_by_gauss_newton(problem, hyper, steps, seed, bar)
         else:
             trainee = private_copy(model)

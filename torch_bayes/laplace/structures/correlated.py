@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from ..blocks import SLICE, Block, Jacobian
-from .base import normal
+from .base import BlockPosterior, normal
 
 
-class Correlated:
+class Correlated(BlockPosterior):
     """The covariance is D^−½·R·Rᵀ·D^−½, for D = diag(α) and a root R. It stays in float64."""
 
     def __init__(self, blocks: Sequence[Block], prior_stds: Tensor) -> None:
         self.blocks, self.prior_stds = blocks, prior_stds
-        self.variances = torch.ones_like(prior_stds).unsqueeze(1)
+
+    @property
+    def variances(self) -> Tensor:
+        return torch.ones_like(self.prior_stds).unsqueeze(1)
 
     def times_root(self, rows: Tensor, transposed: bool) -> Tensor:
         """rows·R, or rows·Rᵀ."""

@@ -12,6 +12,8 @@ from .factorised import Factorised
 
 
 class Diagonal(Structure):
+    name, aliases, serves_head = "diag", ("diagonal",), True
+
     @staticmethod
     def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
         return {"diagonal": (parts, blocks[0].units, blocks[0].inputs)}

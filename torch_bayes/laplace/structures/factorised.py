@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..blocks import Jacobian
+from ..covariances import HeadSpread
 from .base import normal
 
 
@@ -19,6 +20,20 @@ class Factorised(NamedTuple):
     variances: Tensor
     unit_basis: Tensor | None = None
     input_basis: Tensor | None = None
+
+    @property
+    def writes_jacobians_out(self) -> bool:
+        return False
+
+    @property
+    def has_head_spread(self) -> bool:
+        return True
+
+    def head_spread(self, inputs: Tensor, by_position: bool) -> HeadSpread | None:
+        if inputs.shape[1] != 1 and not by_position:
+            return None
+        spectra = times(inputs, self.input_basis).square() @ self.variances.T
+        return HeadSpread(spectra, self.unit_basis)
 
     def rotated(self, jacobians: Sequence[Jacobian]) -> Jacobian:
         [(inputs, grads)] = jacobians

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..blocks import SLICE, Block, Jacobian
+from ..covariances import BlockSpread
 from ..outputs import OutputHessian
 from .base import Account, Structure, add_gram, mirror, weighted_parts
 from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
@@ -26,12 +27,29 @@ class Dense(Correlated):
             inverse = inverse if inverse.is_contiguous() else inverse.T
             return inverse.mul_(self.prior_stds).mul_(self.prior_stds.unsqueeze(1))
 
+    @property
+    def has_head_spread(self) -> bool:
+        return True
+
+    def head_spread(self, inputs: Tensor, by_position: bool) -> BlockSpread | None:
+        """In a C-th of the work of whitening the head's J."""
+        if inputs.shape[1] != 1:
+            return None
+        [block], parts = self.blocks, []
+        for rows in inputs[:, 0].double().split(max(1, SLICE // (block.units * block.size))):
+            pulled = self.covariance.view(-1, block.inputs) @ rows.T
+            pulled = pulled.view(block.units, block.inputs, block.units, -1)
+            parts.append(torch.einsum("ni,cidn->ncd", rows, pulled))
+        return BlockSpread(torch.cat(parts).to(inputs.dtype))
+
     def times_root(self, rows: Tensor, transposed: bool) -> Tensor:
         factor = self.cholesky.T if transposed else self.cholesky
         return torch.linalg.solve_triangular(factor, rows.T, upper=transposed).T
 
 
 class Full(Structure):
+    name, aliases, is_exact, serves_head = "full", ("dense",), True, True
+
     @staticmethod
     def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
         size = sum(block.size for block in blocks)
@@ -70,6 +88,9 @@ class Full(Structure):
         stds = as_vector(prior, self.blocks).rsqrt()
         whitened = weighted_parts(self.tensors["matrix"], scales).mul_(stds).mul_(stds.unsqueeze(1))
         return Dense(self.blocks, stds, factorise(whitened))
+
+    def solve(self, prior: Sequence[Tensor], scales: Tensor, vector: Tensor) -> Tensor:
+        return self.posterior(prior, scales, torch.float64).solve(vector)
 
     def diagonal(self) -> Tensor:
         return self.tensors["matrix"].diagonal(dim1=1, dim2=2).sum(0)

@@ -33,7 +33,7 @@ class LowRank(Correlated):
 
 
 class Gram(Structure):
-    serves_head = False
+    name, is_exact, grows_with_data = "gram", True, True
 
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
         super().__init__(blocks, tensors)
@@ -76,6 +76,9 @@ class Gram(Structure):
     def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> LowRank:
         stds, factors = as_vector(prior, self.blocks).rsqrt(), self.tensors["parts"] @ scales.sqrt()
         return LowRank(self.blocks, stds, (self.tensors["rows"] * stds).mul_(factors.unsqueeze(1)))
+
+    def solve(self, prior: Sequence[Tensor], scales: Tensor, vector: Tensor) -> Tensor:
+        return self.posterior(prior, scales, torch.float64).solve(vector)
 
     def diagonal(self) -> Tensor:
         return self.tensors["rows"].square().sum(0)

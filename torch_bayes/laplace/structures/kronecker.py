@@ -8,24 +8,46 @@ curvature"; Grosse and Martens (2016), "A Kronecker-factored approximate Fisher 
 convolution layers".
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..blocks import Block, Jacobian
 from ..outputs import OutputHessian
 from .base import Account, Structure, add_gram, mirror, weighted_parts
+from .diagonal import Diagonal
 from .factorised import Factorised
+from .stand_ins import warn_of_diagonals
 
 
 class Kronecker(Structure):
     """``tensors["inputs"]`` sums a·aᵀ, until ``finish`` puts A's eigenvectors there."""
 
+    name, serves_head = "kron", True
+
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
         super().__init__(blocks, tensors)
         self._rows = 0
         self._units: tuple[Tensor, Tensor, Tensor | None] | None = None
+
+    @classmethod
+    def pieces(cls, blocks: Sequence[Block]) -> list[tuple[type[Structure], list[Block]]]:
+        return [(cls if _has_factors(block) else Diagonal, [block]) for block in blocks]
+
+    @classmethod
+    def check_prior(cls, blocks: Sequence[Block], precisions: Mapping[str, Tensor]) -> None:
+        for block in filter(_has_factors, blocks):
+            if ((alphas := block.join(precisions)) != alphas[0]).any():
+                raise ValueError(
+                    f"The prior precision of layer {block.layer!r} differs between its output "
+                    'units, which structure="kron" cannot hold. Use "diag" or "full".'
+                )
+
+    @classmethod
+    def warn_of_losses(cls, blocks: Sequence[Block], model: nn.Module) -> None:
+        diagonal = [block for block in blocks if not _has_factors(block)]
+        warn_of_diagonals(diagonal, sum(block.size for block in blocks), model)
 
     @staticmethod
     def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
@@ -41,6 +63,14 @@ class Kronecker(Structure):
         total.diagonal().add_(hessian.diagonal.sum((0, 1)))
         if hessian.probs is not None:
             add_gram(total, hessian.probs.flatten(0, 1), sign=-1)
+
+    def wanted_inputs(self, jacobians: Sequence[Jacobian], counted: Tensor) -> Tensor:
+        """Padding, and other tokens that no output depends on, must not dilute A's mean."""
+        [jacobian], shapes = jacobians, self.blocks[0].shapes.values()
+        is_convolution = any(len(shape) > 2 for shape in shapes)
+        if jacobian.positions <= 1 or is_convolution:
+            return counted.any(1, keepdim=True).expand(-1, jacobian.positions)
+        return jacobian.grads.any(3).any(0)
 
     def add_inputs(self, inputs: Tensor) -> None:
         for rows in inputs.split(4096):
@@ -124,6 +154,11 @@ class Kronecker(Structure):
         gammas = ((unit_spectrum @ traces - of_bias) / max(len(alphas) - 1, 1)).repeat(len(alphas))
         gammas[-1] = of_bias
         return log_determinant, gammas, traces
+
+
+def _has_factors(block: Block) -> bool:
+    # Factors would ignore that a shared layer's calls add up before they are squared.
+    return block.factored and not block.shared
 
 
 def _all_equal(values: Tensor) -> bool:

@@ -11,11 +11,11 @@ _ALWAYS_DIAGONAL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _MOST_FOR_FULL = 20_000  # Weights, whose whole curvature takes 3.2 GB.
 
 
-def warn_of_diagonals(structure: str, blocks: Sequence[Block], model: nn.Module) -> None:
+def warn_of_diagonals(blocks: Sequence[Block], weights: int, model: nn.Module) -> None:
     """Norms and embeddings are diagonal as a matter of course, but other parameters are news."""
     matrices, bare = [], []
-    for block in blocks if structure == "kron" else ():
-        for name, shape in block.shapes.items() if block.shared or not block.factored else ():
+    for block in blocks:
+        for name, shape in block.shapes.items():
             owner = model.get_submodule(name.rpartition(".")[0])
             if sum(size > 1 for size in shape) > 1:
                 matrices += [] if isinstance(owner, _ALWAYS_DIAGONAL) else [name]
@@ -26,14 +26,14 @@ def warn_of_diagonals(structure: str, blocks: Sequence[Block], model: nn.Module)
             f"Kronecker factors are not to be had for {_listed(matrices)}, so the exact diagonal "
             "stands in there. Factors need a Linear layer or an ungrouped convolution that runs "
             "once, with weights of its own and examples on its first axis.",
-            stacklevel=3,
+            stacklevel=4,
         )
     # In a large network such a parameter is a detail, such as a class token, and "full" no option.
-    if bare and sum(block.size for block in blocks) <= _MOST_FOR_FULL:
+    if bare and weights <= _MOST_FOR_FULL:
         warnings.warn(
             f'structure="kron" ignores how {_listed(bare)}, beside the layers, trades off against '
             'their weights, so its error bar can be several times too narrow. Use "full".',
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
