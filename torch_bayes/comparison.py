@@ -9,6 +9,7 @@ import torch
 
 from .infinite import InfiniteNetwork
 from .laplace import Laplace
+from .laplace.structures import named as structure_named
 from .likelihoods.base import Bernoulli, Categorical
 
 Fitted = Laplace | InfiniteNetwork
@@ -127,7 +128,8 @@ def _difference(first: Fitted, second: Fitted, same_inputs: bool) -> str | None:
 def _warn_if_unlike(models: Mapping[str, Fitted]) -> None:
     finite = {name: model for name, model in models.items() if isinstance(model, Laplace)}
     structures = {name: finite[name].structure if name in finite else "exact" for name in models}
-    if len({"full" if each in ("gram", "exact") else each for each in structures.values()}) > 1:
+    inexact = {name for name in finite if not structure_named(structures[name]).is_exact}
+    if len({structures[name] if name in inexact else None for name in models}) > 1:
         warnings.warn(
             f'The structures differ ({structures}), and "kron" and "diag" understate the evidence, '
             "often by hundreds of nats. Give every model the same structure=; beside an "
