@@ -13,6 +13,7 @@ from ..data.batches import Batch, Forward, call_model
 from ..data.targets import IGNORED
 from ..likelihoods.base import Bernoulli, Categorical, Likelihood, checked_likelihood
 from ..likelihoods.slips import check_batch
+from ..models.derivatives import InnerDerivatives
 from ..models.stage import Stage, swapping
 from ..priors import Prior
 from ..randomness import keeping_other_generators, seeded
@@ -74,13 +75,22 @@ class Objective:
         device: torch.device,
         is_replica: bool = False,
     ) -> None:
-        self._is_replica = is_replica
+        self._is_replica, self._derivatives = is_replica, InnerDerivatives()
         self.subject, self.loss, self.slots = subject, loss, subject.slots()
         self.constants = {name: t.detach().to(device) for name, t in subject.members().items()}
 
     @torch.no_grad()
     def value(self, weights: Snapshot, buffers: Snapshot, batch: Any) -> Tensor:
-        return self.call(lambda: self.loss(batch), weights, buffers)[0]
+        def loss(weights: Snapshot) -> Tensor:
+            return self._call(lambda: self._loss(batch), weights, buffers)[0]
+
+        try:
+            return loss(weights)
+        except RuntimeError as error:
+            if not self._derivatives.found or "does not require grad" not in str(error):
+                raise
+        # Under vmap, the model's autograd.grad works only inside another transform.
+        return cast(Tensor, torch.func.vjp(loss, weights)[0])
 
     def by_autograd(
         self, weights: Snapshot, buffers: Snapshot, batch: Any
@@ -90,12 +100,12 @@ class Objective:
 
         def differentiate() -> tuple[list[Tensor], Tensor]:
             # With the stand-ins still in place: activation checkpointing runs the model again.
-            loss = self.loss(batch)
+            loss = self._loss(batch)
             grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
             return [grad.to_dense() for grad in grads], loss.detach()
 
         with torch.enable_grad():
-            result, replaced = self.call(differentiate, leaves, buffers)
+            result, replaced = self._call(differentiate, leaves, buffers)
         _write_back(buffers, replaced)
         return result
 
@@ -105,7 +115,7 @@ class Objective:
         """The same by ``torch.func``, which can be batched and traced but suits fewer models."""
 
         def loss(weights: Snapshot, buffers: Snapshot, batch: Any) -> tuple[Tensor, Snapshot]:
-            return self.call(lambda: self.loss(batch), weights, buffers)
+            return self._call(lambda: self._loss(batch), weights, buffers)
 
         differentiate = torch.func.grad_and_value(loss, has_aux=True)
         grads, (value, replaced) = differentiate(weights, buffers, batch)
@@ -116,6 +126,16 @@ class Objective:
         self, function: Callable[[], Result], weights: Snapshot, buffers: Snapshot
     ) -> tuple[Result, Snapshot]:
         """The result, and the buffers that the model replaced rather than changed in place."""
+        # Only the loss can show that there are none: this function need not run the model.
+        derivatives = InnerDerivatives() if self._derivatives.found is None else self._derivatives
+        return self._call(lambda: derivatives.run(function), weights, buffers)
+
+    def _loss(self, batch: Any) -> Tensor:
+        return self._derivatives.run(lambda: self.loss(batch))
+
+    def _call(
+        self, function: Callable[[], Result], weights: Snapshot, buffers: Snapshot
+    ) -> tuple[Result, Snapshot]:
         tensors = self.constants | weights | buffers
         placed = {slot: tensors[name] for slot, name in self.slots.items()}
         with contextlib.nullcontext() if self._is_replica else _borrowing(self.subject):

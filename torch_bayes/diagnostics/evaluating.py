@@ -16,6 +16,7 @@ from ..data.examples import checked_targets, placed_batches, refuse_harmful_rows
 from ..data.feed import Feed
 from ..distributed import shards
 from ..likelihoods.base import Likelihood, checked_likelihood, terms_by_row
+from ..models.derivatives import InnerDerivatives
 from ..models.stage import Stage, swapping
 from ..models.wrappers import unwrapped
 from ..priors import Prior
@@ -56,6 +57,7 @@ class Evaluator:
             data = copy.deepcopy(data, {id(own): own for own in (data.dataset, data.collate_fn)})
         self.likelihood, self.data, self.prior, self.forward = likelihood, data, prior, forward
         self.device, self._running = device_of(model), self.subject
+        self._derivatives = InnerDerivatives()
         if is_one_batch(data):
             self.check_rows(most_trials=1)
 
@@ -131,7 +133,8 @@ class Evaluator:
             return own.runner()(snapshot | buffers, function)
 
     def output(self, batch: Batch) -> Tensor:
-        return call_model(self._running.model, batch.inputs, self.forward)
+        model = self._running.model
+        return self._derivatives.run(lambda: call_model(model, batch.inputs, self.forward))
 
     def loss_of(self, output: Tensor, batch: Batch) -> Tensor:
         return checked_likelihood(self._running.likelihood).loss(

@@ -1,7 +1,7 @@
 """Parameters as matrices, and their Jacobians as two small factors."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,6 +64,15 @@ class Block(NamedTuple):
         parts = matrix.split([math.prod(shape[1:]) for shape in self.shapes.values()], 1)
         pairs = zip(self.shapes.items(), parts, strict=True)
         return {name: part.reshape(len(matrix), *shape[1:]) for (name, shape), part in pairs}
+
+    def jacobian(self, gradients: Sequence[Tensor]) -> "Jacobian":
+        """From each parameter's gradients, (directions, examples, size)."""
+        if not self.factored:
+            return Jacobian.of_column(gradients[0])
+        # Each input is a position of its own.
+        grads = torch.cat([each.unflatten(2, (self.units, -1)) for each in gradients], 3).mT
+        identity = torch.eye(self.inputs, dtype=grads.dtype, device=grads.device)
+        return Jacobian(identity.expand(grads.shape[1], -1, -1), grads)
 
 
 class Jacobian(NamedTuple):

@@ -33,6 +33,7 @@ _STOCK_RULES = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
+_DIFFERENTIATED = "the forward pass differentiates through it"
 
 
 class _Factors(FirstOrderModuleExtension):  # type: ignore[misc]
@@ -98,10 +99,17 @@ class BackpackPass:
         # Every twin adds this zero. Its gradient passes all of them, and needs no weight's.
         self._anchor = torch.zeros((), device=network.device, requires_grad=True)
         self._inputs: dict[str | None, Tensor] = {}
+        self._has_run = False
 
     def run(self, inputs: Any) -> Tensor:
+        is_first_look = self.network.derivatives.found is None
         with self._watching():
             self.output = self.network(inputs)
+            if is_first_look and self.network.derivatives.found:  # That look may be two passes.
+                self.release()
+                self.calls.clear()
+                self.output = self.network(inputs)
+        self._has_run = True
         return self.output
 
     def release(self) -> None:
@@ -233,6 +241,24 @@ class BackpackPass:
         if x.ndim < 2 - isinstance(layer, nn.Embedding) or len(x) % self.size:
             shape = tuple(x.shape)
             raise UnservedLayerError(name, f"its input {shape} is not of {self.size} examples")
+        if self.network.derivatives.found is False:
+            return self._through_twin(name, layer, x)
+
+        # A derivative through the layer uses its weights once more, where no twin sees it.
+        def refuse(_: object) -> None:
+            if not self._has_run:
+                raise UnservedLayerError(name, _DIFFERENTIATED)
+
+        try:
+            output = self._through_twin(name, layer, x)
+        except RuntimeError as error:  # BackPACK's hooks cannot run under torch.func.
+            type(layer).forward(layer, x)  # Raises if the fault is the input's.
+            raise UnservedLayerError(name, _DIFFERENTIATED) from error
+        if output.requires_grad:
+            output.register_hook(refuse)
+        return output
+
+    def _through_twin(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
         wanted = [local for local, param in layer.named_parameters() if param.requires_grad]
         twin: Any = _twin(layer, wanted)
         unwatched = _twin(twin, wanted)

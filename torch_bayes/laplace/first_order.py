@@ -4,6 +4,7 @@ Immer, Bauer, Fortuin, Rätsch and Khan (2021), "Scalable marginal likelihood es
 selection in deep learning".
 """
 
+import functools
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 from ..checks import DivergenceError
 from ..data.batches import batches, call_model, is_one_batch
 from ..data.feed import Feed
+from ..models.derivatives import InnerDerivatives
 from ..randomness import seeded
 from .evidence import Hyperparameters, tune
 from .problem import TrainingProblem, floored
@@ -54,7 +56,7 @@ def train_by_adam(
     many = problem.examples * problem.plan.output_size > _EXACT_UP_TO
     mc_samples = 1 if many and (hyper.std is None or hyper.std.numel() == 1) else None
 
-    first, change = hyper, math.inf
+    first, change, derivatives = hyper, math.inf, InnerDerivatives()
     targets = problem.fit(hyper, mc_samples=1).targets
     for number in range(_ROUNDS):
         likelihood = problem.likelihood_at(hyper)
@@ -63,7 +65,8 @@ def train_by_adam(
             for step in range(number * steps // _ROUNDS, (number + 1) * steps // _ROUNDS):
                 inputs, labels = next(stream).to(device)
                 assert labels is not None
-                loss = likelihood.loss(call_model(model, inputs, problem.network.forward), labels)
+                forward = functools.partial(call_model, model, inputs, problem.network.forward)
+                loss = likelihood.loss(derivatives.run(forward), labels)
                 grads = torch.autograd.grad(loss, list(params.values()), materialize_grads=True)
                 with torch.no_grad():
                     for (name, param), grad in zip(params.items(), grads, strict=True):

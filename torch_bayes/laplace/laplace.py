@@ -1,7 +1,6 @@
 """The Laplace approximation, as users meet it."""
 
 import copy
-import dataclasses
 import warnings
 from typing import Any, Literal, Self, overload
 
@@ -286,8 +285,7 @@ class Laplace:
         if link not in ("probit", "monte_carlo"):
             raise ValueError(f'link must be "probit" or "monte_carlo", but is {link!r}.')
         draws, seed = as_count("draws", draws, least=2), as_seed(seed)
-        predictor = self._predictor(self._fitted(may_be_stale=True))
-        predictor = dataclasses.replace(predictor, network=predictor.network.with_forward(forward))
+        predictor = self._predictor(self._fitted(may_be_stale=True)).with_forward(forward)
         shared = (x, self.likelihood, batch_size, differentiable)
         with predictor.network.differentiating(), torch.set_grad_enabled(differentiable):
             if not isinstance(self.likelihood, Categorical | Bernoulli):

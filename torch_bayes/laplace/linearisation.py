@@ -55,6 +55,11 @@ class Plan(NamedTuple):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for block in self.blocks for name, shape in block.shapes.items()}
 
+    def by_plain_autograd(self) -> "Plan":
+        """The same blocks, for a forward pass that the probe has not seen."""
+        blocks = [block._replace(layer=None) for block in self.blocks]
+        return self._replace(blocks=blocks, head=None, vectorised=False)
+
 
 class Linearisation:
     """A forward pass whose graph is kept. Leaving its ``with`` block frees that."""
@@ -100,7 +105,9 @@ class Linearisation:
             gradients = fallback.vectorised_gradients if vectorised else fallback.looped_gradients
             others = gradients(self.network, names, self.inputs, directions)
         return [
-            Jacobian.of_column(others.pop(0)) if block.layer is None else served.pop(0)
+            block.jacobian([others.pop(0) for _ in block.shapes])
+            if block.layer is None
+            else served.pop(0)
             for block in self.plan.blocks
         ]
 
@@ -124,8 +131,12 @@ def for_each_pass(
     data: Iterable[Batch],
     differentiable: bool,
     use: Callable[[Batch, Linearisation], None],
+    last_resort: Plan | None = None,
 ) -> None:
-    """Linearise each chunk. Where a model sorts or routes its rows, they go one at a time."""
+    """Linearise each chunk. Where a model sorts or routes its rows, they go one at a time.
+
+    A row that ``plan`` cannot serve even alone goes by ``last_resort``, if there is one.
+    """
     for batch in data:
         with contextlib.ExitStack() as stack:
             try:
@@ -133,9 +144,13 @@ def for_each_pass(
                     Linearisation(network, plan, batch.inputs, differentiable)
                 )
             except UnservedLayerError:
-                if batch.size() == 1:
+                if batch.size() > 1:
+                    rows = batches(batch, 1)
+                    for_each_pass(network, plan, rows, differentiable, use, last_resort)
+                elif last_resort is None:
                     raise
-                for_each_pass(network, plan, batches(batch, 1), differentiable, use)
+                else:
+                    for_each_pass(network, last_resort, [batch], differentiable, use)
             else:
                 use(batch, linear)
 

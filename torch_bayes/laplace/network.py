@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from ..data.batches import Batch, Forward, call_model, uncompiled
 from ..data.targets import as_columns
 from ..likelihoods.base import Likelihood
 from ..likelihoods.slips import check_batch
+from ..models.derivatives import InnerDerivatives
 from ..samples.copies import private_copy
 from ..samples.snapshots import Subject
 from ..storage.digests import bytes_of
@@ -43,9 +45,13 @@ class Network:
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
 
+    @functools.cached_property
+    def derivatives(self) -> InnerDerivatives:
+        return InnerDerivatives()
+
     def __call__(self, inputs: Any) -> Tensor:
         """The outputs, (n, …, C)."""
-        output = call_model(self.model, inputs, self.forward)
+        output = self.derivatives.run(lambda: call_model(self.model, inputs, self.forward))
         size = Batch(inputs, None).size()
         if size == 1 and output.shape[:1] != (1,):  # The model ends in squeeze().
             output = output.unsqueeze(0)
@@ -57,8 +63,10 @@ class Network:
         return as_columns(output)
 
     def with_forward(self, forward: Forward | None) -> "Network":
+        if forward is None or forward is self.forward:
+            return self
         other = copy.copy(self)
-        other.forward = forward or self.forward
+        other.forward, other.derivatives = forward, InnerDerivatives()
         return other
 
     def functional(self) -> Callable[[Mapping[str, Tensor], Any], Tensor]:

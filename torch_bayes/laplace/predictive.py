@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..checks import all_finite, check_fits
-from ..data.batches import NO_INPUTS, Batch, batches
+from ..data.batches import NO_INPUTS, Batch, Forward, batches
 from ..likelihoods.base import Gaussian, HeteroscedasticGaussian, Likelihood
 from ..likelihoods.slips import check_outputs
 from ..predicting.logits import average_over_logits
@@ -48,6 +48,7 @@ class Predictor:
     network: Network
     plan: Plan
     pieces: list[tuple[list[Block], BlockPosterior]]
+    last_resort: Plan | None = None
 
     @classmethod
     def of(cls, fit: Fit, hyper: Hyperparameters) -> "Predictor":
@@ -58,6 +59,12 @@ class Predictor:
                 prior = [block.join(hyper.precisions) for block in curvature.blocks]
                 pieces.append((curvature.blocks, curvature.posterior(prior, scales, dtype)))
         return cls(fit.network, fit.plan, pieces)
+
+    def with_forward(self, forward: Forward | None) -> "Predictor":
+        """Another forward pass may use the layers in other ways, as one for a derivative does."""
+        if (network := self.network.with_forward(forward)) is self.network:
+            return self
+        return Predictor(network, self.plan, self.pieces, self.plan.by_plain_autograd())
 
     def sample(
         self,
@@ -111,7 +118,7 @@ class Predictor:
             held += spreads[-1].covariances.nbytes if isinstance(spreads[-1], BlockSpread) else 0
             check_fits(held, "The outputs' covariances", "Pass fewer inputs at a time.")
 
-        for_each_pass(self.network, self.plan, self._chunks(x, batch_size), differentiable, add)
+        self._for_each_pass(x, batch_size, differentiable, add)
         output, covariance = concatenate(outputs, 0), None
         if joint:
             covariance = covariances.joint_covariance(jacobians).to(output.dtype)
@@ -152,12 +159,22 @@ class Predictor:
                 sampled = _probit(likelihood, output, spread, sampled)
             parts.append(sampled)
 
-        for_each_pass(self.network, self.plan, self._chunks(x, batch_size), differentiable, add)
+        self._for_each_pass(x, batch_size, differentiable, add)
         if waiting:
             parts += self._sample_weights(waiting, likelihood, differentiable, draws, seed)
         if any(isinstance(part, _WithoutDraws) for part in parts):
             return _WithoutDraws(concatenate([part.log_probs for part in parts], 0))
         return join(parts)
+
+    def _for_each_pass(
+        self,
+        x: Any,
+        batch_size: int | None,
+        differentiable: bool,
+        use: Callable[[Batch, Linearisation], None],
+    ) -> None:
+        data = self._chunks(x, batch_size)
+        for_each_pass(self.network, self.plan, data, differentiable, use, self.last_resort)
 
     def _chunks(self, x: Any, batch_size: int | None) -> Iterator[Batch]:
         inputs = (Batch(batch.inputs, None) for batch in batches(x, batch_size))

@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from ..data.batches import evaluating
+from .derivatives import InnerDerivatives
 from .replicas import Module, replica
 
 Result = TypeVar("Result")
@@ -50,6 +51,9 @@ class Stage(Generic[Module]):
         modules = list(original.modules())
         is_managed = any(map(_manages_its_weights, modules))
         self._escapes: bool = earlier is not None and earlier._escapes
+        self._derivatives: InnerDerivatives = (
+            earlier._derivatives if earlier else InnerDerivatives()
+        )
         with _SWAPPING:
             in_place = is_managed or self._escapes or bool(_swaps)
             self.module: Module = original if in_place else replica(original)
@@ -73,7 +77,8 @@ class Stage(Generic[Module]):
         self, function: Callable[[Module], Result], values: Mapping[Tensor, Tensor] | None = None
     ) -> Result:
         """``function(module)``, with ``values`` for those of its tensors. Neither changes."""
-        with torch.set_grad_enabled(self._differentiable):
+        # In inference mode, a derivative that the forward pass takes can be silently zero.
+        with torch.inference_mode(False), torch.set_grad_enabled(self._differentiable):
             given = {t: v.to(t, copy=t in self._copies) for t, v in (values or {}).items()}
             stand_ins = self._copies | given
             if not self._is_proven:
@@ -115,7 +120,7 @@ class Stage(Generic[Module]):
                 evaluating(module) if switching else contextlib.nullcontext(),
                 watch or contextlib.nullcontext(),
             ):
-                return function(module)
+                return self._derivatives.run(lambda: function(module), may_look=watch is not None)
 
         if not stand_ins:
             return call(self.module)

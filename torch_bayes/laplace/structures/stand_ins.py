@@ -25,7 +25,8 @@ def warn_of_diagonals(blocks: Sequence[Block], weights: int, model: nn.Module) -
         warnings.warn(
             f"Kronecker factors are not to be had for {_listed(matrices)}, so the exact diagonal "
             "stands in there. Factors need a Linear layer or an ungrouped convolution that runs "
-            "once, with weights of its own and examples on its first axis.",
+            "once, with weights of its own and examples on its first axis, and that the forward "
+            "pass does not differentiate through.",
             stacklevel=4,
         )
     # In a large network such a parameter is a detail, such as a class token, and "full" no option.
