@@ -6,6 +6,7 @@ may be ``[x, y]`` lists. A mapping goes into the model as keyword arguments, les
 
 import contextlib
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -93,13 +94,31 @@ def batches(data: Any, batch_size: int | None = None) -> Iterator[Batch]:
 
 def call_model(model: nn.Module, inputs: Any, forward: Forward | None = None) -> Tensor:
     """The model's output tensor. An output object gives its ``logits``."""
+    try:
+        return _output_of(model, inputs, forward)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        if torch.is_grad_enabled():
+            error.add_note(
+                "To differentiate in the forward pass, call x.requires_grad_() there, before the "
+                "network runs, and give autograd.grad create_graph=True."
+            )
+            raise
+    # The forward pass calls autograd.grad. Other models never pay for a graph.
+    with torch.inference_mode(False), torch.enable_grad():
+        return call_model(model, inputs, forward).detach()
+
+
+def _output_of(model: nn.Module, inputs: Any, forward: Forward | None) -> Tensor:
     inputs = _copied(inputs)  # Draws share inputs, and a model may change its own in place.
     try:
         if forward is not None:
             output = forward(model, inputs)
         else:
             output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, IndexError) as error:
+        _note_split_graph(error, inputs)
         _name_wrong_type(error, model, inputs)
         raise
     if not isinstance(output, Tensor):
@@ -146,6 +165,18 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     return torch.compiler.set_stance("force_eager")
+
+
+def _note_split_graph(error: Exception, inputs: Any) -> None:
+    """Edges, or a square matrix, reach past the rows that the model was given."""
+    for rows in (len(t) for t in tensors_in(inputs) if t.ndim and t.is_floating_point()):
+        signs = (
+            rf"dimension 0 with size {rows}\b|index out of range in self|edge_index"
+            rf"|\((\d+)x\1 and {rows}x|Expected dim 0 size \d+, got {rows}\b"
+        )
+        if re.search(signs, str(error)):
+            error.add_note(f"If these {rows:,} rows are some of a graph's nodes: {ONE_GRAPH}")
+            return
 
 
 def _name_wrong_type(error: Exception, model: nn.Module, inputs: Any) -> None:
