@@ -11,6 +11,7 @@ from ..data.examples import checked_targets
 from ..infinite import InfiniteNetwork
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..likelihoods.slips import check_batch
+from ..models.derivatives import InnerDerivatives
 from ..models.stage import Stage
 from ..predicting.network import RepeatedPredictions
 from ..prediction.base import GaussianMixture, Prediction
@@ -56,6 +57,7 @@ class ChainTeacher:
         self.model, self.sampler, self.scheduler = model, sampler, scheduler
         self.likelihood, self.thinning = checked_likelihood(likelihood), thinning
         self.forward, self._predict = forward, RepeatedPredictions()
+        self._derivatives = InnerDerivatives()
         self.parts = {
             "teacher": model,
             "likelihood": likelihood,
@@ -76,7 +78,8 @@ class ChainTeacher:
 
         def closure() -> Tensor:
             self.sampler.zero_grad()
-            loss = self.likelihood.loss(call_model(self.model, inputs, self.forward), targets)
+            output = self._derivatives.run(lambda: call_model(self.model, inputs, self.forward))
+            loss = self.likelihood.loss(output, targets)
             loss.backward()
             return loss
 

@@ -1,5 +1,6 @@
 """Refuses more chains than the memory holds, before any is allocated."""
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from .. import checks
 from ..compiling.objective import Objective
-from ..data.batches import Batch
+from ..data.batches import Batch, tensors_in
 from ..samplers import Sampler
 from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.metropolis.warmup import check_dense_fits
@@ -31,8 +32,12 @@ def bytes_a_chain(
         return tensor.detach()
 
     copies = {name: buffer.clone() for name, buffer in buffers.items()}
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective.by_autograd(weights, copies, batch)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            objective.by_autograd(weights, copies, batch)
+    except RuntimeError:  # torch.func in the model refuses such hooks. Any other fault comes again.
+        saved.clear()
+    saved = saved or {-1: _bytes_by_layers(objective, weights, copies, batch)}
     for tensor in (*objective.constants.values(), *copies.values()):
         saved.pop(tensor.untyped_storage().data_ptr(), None)
 
@@ -43,6 +48,19 @@ def bytes_a_chain(
     # CUDA graph keeps a second set of all those for itself.
     sets = 2 if next(iter(weights.values())).is_cuda else 1
     return kept + sets * (2 * size + 3 * sum(saved.values()))
+
+
+def _bytes_by_layers(
+    objective: Objective, weights: Snapshot, buffers: Snapshot, batch: Batch
+) -> int:
+    """The layers' outputs, four times over for each of two derivatives."""
+    sizes: list[int] = []
+    with contextlib.ExitStack() as hooks:
+        for layer in (m for m in objective.subject.modules() if not any(m.children())):
+            hook = layer.register_forward_hook(lambda _, __, y: sizes.append(_size(tensors_in(y))))
+            hooks.enter_context(hook)
+        objective.by_autograd(weights, buffers, batch)
+    return 16 * sum(sizes)
 
 
 def check_chains_fit(chains: int, each: int, device: torch.device) -> None:
