@@ -14,6 +14,7 @@ from ..likelihoods.base import Bernoulli, Categorical, Likelihood, one_of
 from ..models import names
 from ..models.names import Groups, Names
 from ..prediction.base import Prediction
+from ..priors import Prior
 from ..progress import progress_bar
 from ..samples import Samples
 from ..storage.files import PathLike
@@ -24,7 +25,7 @@ from .linearisation import Plan
 from .network import ONE_PASS_AT_A_TIME, Network
 from .outputs import KINDS
 from .predictive import Predictor
-from .prior import PriorPrecision
+from .prior import PriorPrecision, given_precision
 from .probe import make_plan
 
 
@@ -46,7 +47,8 @@ class Laplace:
         subset: ``"all"``, ``"last_layer"``, or names of modules and parameters, with wildcards.
             Frozen parameters are left out.
         prior_precision: α, which is N·weight_decay for a mean loss. One number, or a dict from
-            names to numbers or to tensors that broadcast. The first match wins.
+            names to numbers or to tensors that broadcast. The first match wins. None is 1.
+        prior: In its place, a ``tb.Prior`` of the model that is all zero-mean Gaussians.
         mc_samples: None sums the curvature exactly, with a backward pass for each output. A number
             estimates it with that many passes, which pays for hundreds of classes.
         seed: Fixes that estimate.
@@ -69,7 +71,8 @@ class Laplace:
         *,
         structure: str = "kron",
         subset: Names = "all",
-        prior_precision: PriorPrecision = 1.0,
+        prior_precision: PriorPrecision | None = None,
+        prior: Prior | None = None,
         mc_samples: int | None = None,
         seed: int = 0,
         forward: Forward | None = None,
@@ -88,7 +91,7 @@ class Laplace:
         self._fit: Fit | None = None
         self._symmetries = symmetry.Symmetries([])
         self._cached: tuple[Hyperparameters, Predictor] | None = None
-        self.prior_precision = prior_precision
+        self.prior_precision = given_precision(prior, prior_precision, 1.0, model, self._subset)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

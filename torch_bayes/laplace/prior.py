@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import as_real
-from ..models.names import Groups, Names, grouped, matching, refuse_shadowed
+from ..models.names import Groups, Names, aliases, chosen, grouped, matching, refuse_shadowed
+from ..models.wrappers import unwrapped
+from ..priors.prior import Prior, is_centred_gaussian
 
 PriorPrecision = float | Tensor | Mapping[str, float | Tensor]
 Precisions = dict[str, Tensor]
@@ -34,6 +36,40 @@ class Group(NamedTuple):
         if not self.by_input:
             return {self.label: float(values)}
         return {f"{self.label}[{i}]": value for i, value in enumerate(values.flatten().tolist())}
+
+
+def given_precision(
+    prior: Prior | None,
+    precision: PriorPrecision | None,
+    default: float,
+    model: nn.Module,
+    subset: Names = "all",
+) -> PriorPrecision:
+    """α from either spelling of it. Outside the subset, ``prior`` may be anything."""
+    if prior is None:
+        return default if precision is None else precision
+    if precision is not None:
+        raise ValueError("prior and prior_precision are two spellings of one thing: give only one.")
+    if not isinstance(prior, Prior):
+        raise TypeError(
+            f"prior must be a tb.Prior, not {type(prior).__name__}: pass tb.Prior(model, "
+            '{"*": Normal(0, 1)}), or give numbers as prior_precision=.'
+        )
+    if unwrapped(prior.model) is not unwrapped(model):
+        raise ValueError("prior must be a tb.Prior of this same model.")
+    by_tensor = {prior.model.get_parameter(name): d for name, d in prior.distributions.items()}
+    precisions = {}
+    for name in chosen(subset, aliases(model)):
+        distribution = by_tensor.get(model.get_parameter(name))
+        if distribution is None:
+            raise ValueError(f"{name} was frozen when the prior was made. Make the prior again.")
+        if not is_centred_gaussian(distribution):
+            raise ValueError(
+                f"Laplace needs a prior of zero-mean Gaussians, but {name} has {distribution}. "
+                "Give it a Normal(0, std), name the other parameters in subset=, or use tb.sample."
+            )
+        precisions[name] = distribution.scale.detach().double() ** -2
+    return as_given(precisions)
 
 
 def checked_prior(
@@ -85,13 +121,13 @@ def make_groups(
     groups: Groups, relevance: Names | bool, known: Mapping[str, str], shapes: Shapes
 ) -> list[Group]:
     """Weights under ``relevance`` come first, and leave the group that they would be in."""
-    chosen = {alias: name for alias, name in known.items() if name in shapes}
-    members = grouped(groups, chosen)
+    covered = {alias: name for alias, name in known.items() if name in shapes}
+    members = grouped(groups, covered)
     weights = [name for name, shape in shapes.items() if len(shape) > 1]
     if isinstance(relevance, bool):
         by_input = weights[:1] if relevance else []
     else:
-        by_input = [name for name in matching(relevance, chosen, "relevance") if name in weights]
+        by_input = [name for name in matching(relevance, covered, "relevance") if name in weights]
     if relevance and not by_input:
         raise ValueError("relevance needs a weight matrix, with one column for each input.")
     shared = {label: [n for n in names if n not in by_input] for label, names in members.items()}

@@ -14,15 +14,23 @@ from ..data.batches import Forward
 from ..likelihoods.base import Gaussian, Likelihood
 from ..models import names
 from ..models.names import Groups, Names
+from ..priors import Prior
 from ..progress import progress_bar
 from ..samples.copies import private_copy
-from . import prior, structures
+from . import structures
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
 from .fitting import noise_of, peek
 from .laplace import Laplace
 from .network import Network
-from .prior import PriorPrecision
+from .prior import (
+    PriorPrecision,
+    as_given,
+    by_parameter,
+    checked_prior,
+    given_precision,
+    make_groups,
+)
 from .probe import make_plan
 from .problem import TrainingProblem
 from .scaling import Survey, start_head, survey
@@ -42,7 +50,8 @@ def train_with_evidence(
     groups: Groups = "tensor",
     noise: bool = True,
     relevance: Names | bool = False,
-    prior_precision: PriorPrecision = 0.1,
+    prior_precision: PriorPrecision | None = None,
+    prior: Prior | None = None,
     steps: int | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
@@ -67,7 +76,9 @@ def train_with_evidence(
             ``"kron"`` and ``"diag"`` by Adam. None takes the cheaper of the first two for a small
             problem, and else ``"kron"``.
         groups, noise, relevance: As for ``Laplace.optimize_hyperparameters``.
-        prior_precision: The first α. A Gaussian's output layer has it in units of the targets.
+        prior_precision: The first α, 0.1 if None. A Gaussian's output layer has it in units of the
+            targets, if it is tuned. Parameters in no group keep it: all, with ``groups={}``.
+        prior: In its place, a ``tb.Prior`` of the model that is all zero-mean Gaussians.
         steps: At most 300 of Levenberg-Marquardt's; or Adam's, 4,000 or ten epochs if that is more.
         lr: Adam's: 0.01 where a batch is all the data, and 0.002 on minibatches.
         batch_size: Adam's. None takes batches as they come, and cuts one of over 1,024 rows to 128.
@@ -90,8 +101,10 @@ def train_with_evidence(
     MacKay (1992), "A practical Bayesian framework for backpropagation networks"; Foresee and Hagan
     (1997), "Gauss-Newton approximation to Bayesian learning".
     """
+    likelihood = Laplace(model, likelihood, structure=structure or "kron").likelihood
+    prior_precision = given_precision(prior, prior_precision, 0.1, model)
     options: dict[str, Any] = {"prior_precision": prior_precision, "forward": forward}
-    likelihood = Laplace(model, likelihood, structure=structure or "kron", **options).likelihood
+    checked_prior(prior_precision, known := names.aliases(model))
     if isinstance(data, Iterator):
         raise TypeError(
             "Training reads the data many times, and an iterator can be read once. Pass tensors, "
@@ -102,7 +115,7 @@ def train_with_evidence(
     lr = None if lr is None else as_real("lr", lr, positive=True)
     batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
 
-    network, known = Network(model, forward), names.aliases(model)
+    network = Network(model, forward)
     found = survey(data, likelihood)
     with network.differentiating():
         plan, _ = make_plan(network, model, names.chosen("all", known), False, peek(data, None)[0])
@@ -119,11 +132,11 @@ def train_with_evidence(
             stacklevel=3,
         )
 
-    made = prior.make_groups(groups, relevance, known, plan.shapes)
+    made = make_groups(groups, relevance, known, plan.shapes)
     problem = TrainingProblem(
         network, plan, kind, likelihood, data, found.examples, made, noise, strides
     )
-    precisions = prior.by_parameter(prior_precision, known, plan.shapes, network.device)
+    precisions = by_parameter(prior_precision, known, plan.shapes, network.device)
     for name in (name for group in made for name in group.names if name in reaches):
         precisions[name] = precisions[name] / reaches[name] ** 2
     hyper = tied(Hyperparameters(precisions, noise_of(likelihood)), made, plan)
@@ -137,14 +150,17 @@ def train_with_evidence(
             hyper, converged, taken = train_by_adam(problem, hyper, trainee, *arguments)
 
     before = copy.deepcopy(model.state_dict())
-    options["prior_precision"] = prior.as_given(hyper.precisions)
+    options["prior_precision"] = as_given(hyper.precisions)
     laplace = Laplace(model, problem.likelihood_at(hyper), structure=structure, **options)
     try:
         model.load_state_dict(network.model.state_dict())
         laplace.fit(data, progress=progress)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The hyperparameters have not")  # tuning says so.
-            tuning = _tuned(laplace, groups=groups, noise=noise, relevance=relevance)
+            if made or (noise and hyper.std is not None):
+                tuning = _tuned(laplace, groups=groups, noise=noise, relevance=relevance)
+            else:
+                tuning = Tuning(True, 0, laplace.log_evidence(), {}, {}, [])
     except Exception:
         model.load_state_dict(before)
         raise
