@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from derived import WAYS, Oscillator, PlainNorm, Stencil, by_autograd
 from torch import nn
 
 import torch_bayes as tb
 from dense import STRUCTURES, Dense, assert_matches_dense
+from derived import WAYS, Oscillator, PlainNorm, Stencil, by_autograd
 from torch_bayes.laplace import predictive
 
 # Forward mode loads torch's own scripted rules.

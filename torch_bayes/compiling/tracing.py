@@ -29,6 +29,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
     "cpp.enable_floating_point_contract_flag": "fast",
 }
+_SIZE_QUESTIONS = ("is_same_size", "has_same_storage_numel")
 
 
 class Level(enum.IntEnum):
@@ -163,6 +164,11 @@ def _compiled(traced: Function, example: Sequence[Tensor]) -> Function:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     graph = make_fx(torch.enable_grad()(lambda *tensors: traced(*tensors)), REWRITES)(*example)
+    # Forward mode asks about sizes, and the compiler refuses operations that give no tensor.
+    for node in list(graph.graph.nodes):
+        if any(name in str(node.target) for name in _SIZE_QUESTIONS) and not node.users:
+            graph.graph.erase_node(node)
+    graph.recompile()
     # Each trace has its own code object, so torch's limit on recompiling is never reached.
     compile = functools.partial(torch.compile, graph.forward, fullgraph=True, dynamic=False)
     if not any(_value(node).is_cuda for node in graph.graph.nodes):
