@@ -1,14 +1,12 @@
 """The Laplace approximation, as users meet it."""
 
 import copy
-import dataclasses
 import warnings
 from typing import Any, Literal, Self, overload
 
 import torch
 from torch import nn
 
-from .. import likelihoods
 from ..checks import as_count, as_real, as_seed
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
@@ -17,19 +15,19 @@ from ..likelihoods.base import one_of
 from ..models import names
 from ..models.names import Groups, Names
 from ..prediction.base import Prediction
+from ..priors import Prior
 from ..progress import progress_bar
 from ..samples import Samples
 from ..storage.files import PathLike
-from . import evidence, prior, storing, symmetry
+from . import evidence, prior, storing, structures, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
 from .fitting import Fit, count_examples, fit_curvature, noise_of, peek
 from .linearisation import Plan
 from .network import ONE_PASS_AT_A_TIME, Network
 from .outputs import KINDS
 from .predictive import Predictor
-from .prior import PriorPrecision
+from .prior import PriorPrecision, given_precision
 from .probe import make_plan
-from .structures import STRUCTURES, check_prior, warn_of_diagonals
 
 
 class Laplace:
@@ -45,11 +43,13 @@ class Laplace:
         likelihood: What its outputs mean. ``laplace.likelihood`` is a copy.
         structure: ``"full"``; ``"kron"``, with two Kronecker factors for each Linear layer and
             convolution and the diagonal for other parameters; ``"diag"``; or ``"gram"``, which is
-            ``"full"`` held by its rows, for fewer targets than weights.
+            ``"full"`` held by its rows, for fewer targets than weights. ``"dense"`` and
+            ``"diagonal"`` are other spellings.
         subset: ``"all"``, ``"last_layer"``, or names of modules and parameters, with wildcards.
             Frozen parameters are left out.
         prior_precision: α, which is N·weight_decay for a mean loss. One number, or a dict from
-            names to numbers or to tensors that broadcast. The first match wins.
+            names to numbers or to tensors that broadcast. The first match wins. None is 1.
+        prior: In its place, a ``tb.Prior`` of the model that is all zero-mean Gaussians.
         mc_samples: None sums the curvature exactly, with a backward pass for each output. A number
             estimates it with that many passes, which pays for hundreds of classes.
         seed: Fixes that estimate.
@@ -72,15 +72,15 @@ class Laplace:
         *,
         structure: str = "kron",
         subset: Names = "all",
-        prior_precision: PriorPrecision = 1.0,
+        prior_precision: PriorPrecision | None = None,
+        prior: Prior | None = None,
         mc_samples: int | None = None,
         seed: int = 0,
         forward: Forward | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
-        if structure not in STRUCTURES:
-            raise ValueError(f"structure must be one of {STRUCTURES}, but is {structure!r}.")
+        structure = structures.named(structure).name
         self.model, self._likelihood = model, copy.deepcopy(one_of(KINDS, likelihood, "Laplace"))
         self._structure, self._subset = structure, names.as_names(subset, "subset")
         self._mc_samples = (
@@ -92,7 +92,7 @@ class Laplace:
         self._fit: Fit | None = None
         self._symmetries = symmetry.Symmetries([])
         self._cached: tuple[Hyperparameters, Predictor] | None = None
-        self.prior_precision = prior_precision
+        self.prior_precision = given_precision(prior, prior_precision, 1.0, model, self._subset)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -159,7 +159,7 @@ class Laplace:
             progress: Whether to show a progress bar. None shows it for long fits in a terminal.
         """
         known, (first, stream) = names.aliases(self.model), peek(data, batch_size)
-        network = Network(self.model, self._forward)
+        network, structure = Network(self.model, self._forward), structures.named(self.structure)
         chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
         with (
             network.differentiating(),
@@ -168,9 +168,9 @@ class Laplace:
             plan, calls = make_plan(network, self.model, chosen, last_layer, first)
             network.check_for_slips(self.likelihood, first)
             self._resolved(self.prior_precision, known, plan, network)
-            warn_of_diagonals(self.structure, plan.blocks, network.model)
+            structure.warn_of_losses(plan.blocks, network.model)
             symmetries = symmetry.Symmetries.of(network, plan, calls, first)
-            settings = (self.structure, self.likelihood, stream, self._mc_samples, self._seed)
+            settings = (structure, self.likelihood, stream, self._mc_samples, self._seed)
             fit = fit_curvature(network, plan, *settings, bar)
         self._fit, self._known, self._symmetries, self._cached = fit, known, symmetries, None
         self.tuning = None
@@ -289,8 +289,7 @@ class Laplace:
         if link not in ("probit", "monte_carlo"):
             raise ValueError(f'link must be "probit" or "monte_carlo", but is {link!r}.')
         draws, seed = as_count("draws", draws, least=2), as_seed(seed)
-        predictor = self._predictor(self._fitted(may_be_stale=True))
-        predictor = dataclasses.replace(predictor, network=predictor.network.with_forward(forward))
+        predictor = self._predictor(self._fitted(may_be_stale=True)).with_forward(forward)
         shared = (x, self.likelihood, batch_size, differentiable)
         with predictor.network.differentiating(), torch.set_grad_enabled(differentiable):
             if not isinstance(self.likelihood, Categorical | Bernoulli):
@@ -321,38 +320,24 @@ class Laplace:
     def save(self, path: PathLike) -> None:
         """Write curvature and hyperparameters, but not the weights, to a safetensors file."""
         fit, hyper = self._fitted(), self._hyperparameters()
-        settings = {
-            "likelihood": next(k.__name__ for k in KINDS if isinstance(self.likelihood, k)),
-            "std": self._noise(),
-            "structure": self.structure,
-            "subset": self._subset,
-            "prior_precision": self.prior_precision
-            if isinstance(self.prior_precision, float)
-            else None,
-            "mc_samples": self._mc_samples,
-            "seed": self._seed,
-            "hidden_layers": self._symmetries.to_save(fit.network, fit.plan),
-            "tuning": self.tuning and self.tuning._asdict(),
-        }
-        storing.save(path, fit, settings, hyper.precisions)
+        given = self.likelihood, self.structure, self._subset, self.prior_precision
+        settings = storing.FitSettings(
+            *given, self._mc_samples, self._seed, self._symmetries, self.tuning
+        )
+        storing.save(path, fit, settings, hyper)
 
     @classmethod
     @torch.inference_mode(False)
     def load(cls, path: PathLike, model: nn.Module, *, forward: Forward | None = None) -> Self:
         """Open a file from ``save``, for a model that holds the weights that were fitted."""
-        fit, saved, precisions = storing.load(path, model, forward)
-        kind = getattr(likelihoods, saved["likelihood"])
+        fit, saved = storing.load(path, model, forward)
         self = cls.__new__(cls)
-        self.model, self._likelihood = model, kind() if saved["std"] is None else kind(saved["std"])
-        self._structure, self._subset = saved["structure"], saved["subset"]
-        self._mc_samples, self._seed, self._forward = saved["mc_samples"], saved["seed"], forward
+        self.model, self._likelihood, self._forward = model, saved.likelihood, forward
+        self._structure, self._subset = saved.structure, saved.subset
+        self._mc_samples, self._seed = saved.mc_samples, saved.seed
         self._known, self._fit, self._cached = names.aliases(model, fit.plan.shapes), fit, None
-        layers = saved["hidden_layers"]
-        self._symmetries = symmetry.Symmetries(
-            layers and [symmetry.HiddenLayer(*h) for h in layers]
-        )
-        self.prior_precision = saved["prior_precision"] or prior.as_given(precisions)
-        self.tuning = saved["tuning"] and Tuning(**saved["tuning"])
+        self._symmetries, self.prior_precision = saved.symmetries, saved.prior_precision
+        self.tuning = saved.tuning
         return self
 
     def _noise(self) -> object:
@@ -386,7 +371,7 @@ class Laplace:
         self, value: PriorPrecision, known: dict[str, str], plan: Plan, network: Network
     ) -> prior.Precisions:
         precisions = prior.by_parameter(value, known, plan.shapes, network.device)
-        check_prior(self.structure, plan.blocks, precisions)
+        structures.named(self.structure).check_prior(plan.blocks, precisions)
         return precisions
 
     def _predictor(self, fit: Fit) -> Predictor:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..checks import all_finite, check_fits
-from ..data.batches import NO_INPUTS, Batch, batches
+from ..data.batches import NO_INPUTS, Batch, Forward, batches
 from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
 from ..likelihoods.slips import check_outputs
 from ..predicting.logits import average_over_logits
@@ -31,12 +31,12 @@ from ..samples.copies import samples_on_a_copy
 from ..storage.files import PathLike
 from . import covariances
 from .blocks import Block
-from .covariances import BlockSpread, HeadSpread, Rotated, Spread
+from .covariances import BlockSpread, Rotated, Spread
 from .evidence import Hyperparameters
 from .fitting import Fit
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
-from .structures import BlockPosterior, Correlated, Dense, Factorised
+from .structures import BlockPosterior
 
 MOST_JOINT_OUTPUTS = 512
 """Past this many outputs an example, only a head keeps the covariances among them."""
@@ -49,6 +49,7 @@ class Predictor:
     network: Network
     plan: Plan
     pieces: list[tuple[list[Block], BlockPosterior]]
+    last_resort: Plan | None = None
 
     @classmethod
     def of(cls, fit: Fit, hyper: Hyperparameters) -> "Predictor":
@@ -59,6 +60,12 @@ class Predictor:
                 prior = [block.join(hyper.precisions) for block in curvature.blocks]
                 pieces.append((curvature.blocks, curvature.posterior(prior, scales, dtype)))
         return cls(fit.network, fit.plan, pieces)
+
+    def with_forward(self, forward: Forward | None) -> "Predictor":
+        """Another forward pass may use the layers in other ways, as one for a derivative does."""
+        if (network := self.network.with_forward(forward)) is self.network:
+            return self
+        return Predictor(network, self.plan, self.pieces, self.plan.by_plain_autograd())
 
     def sample(
         self,
@@ -112,7 +119,7 @@ class Predictor:
             held += spreads[-1].covariances.nbytes if isinstance(spreads[-1], BlockSpread) else 0
             check_fits(held, "The outputs' covariances", "Pass fewer inputs at a time.")
 
-        for_each_pass(self.network, self.plan, self._chunks(x, batch_size), differentiable, add)
+        self._for_each_pass(x, batch_size, differentiable, add)
         output, covariance = concatenate(outputs, 0), None
         if joint:
             covariance = covariances.joint_covariance(jacobians).to(output.dtype)
@@ -153,19 +160,29 @@ class Predictor:
                 sampled = _probit(likelihood, output, spread, sampled)
             parts.append(sampled)
 
-        for_each_pass(self.network, self.plan, self._chunks(x, batch_size), differentiable, add)
+        self._for_each_pass(x, batch_size, differentiable, add)
         if waiting:
             parts += self._sample_weights(waiting, likelihood, differentiable, draws, seed)
         if any(isinstance(part, _WithoutDraws) for part in parts):
             return _WithoutDraws(concatenate([part.log_probs for part in parts], 0))
         return join(parts)
 
+    def _for_each_pass(
+        self,
+        x: Any,
+        batch_size: int | None,
+        differentiable: bool,
+        use: Callable[[Batch, Linearisation], None],
+    ) -> None:
+        data = self._chunks(x, batch_size)
+        for_each_pass(self.network, self.plan, data, differentiable, use, self.last_resort)
+
     def _chunks(self, x: Any, batch_size: int | None) -> Iterator[Batch]:
         inputs = (Batch(batch.inputs, None) for batch in batches(x, batch_size))
         outputs = self.plan.output_size
         columns = 0 if self.plan.head_only else outputs if outputs <= MOST_JOINT_OUTPUTS else 16
         plan, empty = self.plan, True
-        if isinstance(self.pieces[0][1], Correlated):  # Whitening writes the Jacobian out.
+        if any(posterior.writes_jacobians_out for _, posterior in self.pieces):
             plan = plan._replace(column_size=plan.column_size + 4 * plan.size)
         for batch in chunks(self.network, plan, inputs, None, columns):
             empty = False
@@ -177,7 +194,7 @@ class Predictor:
         if (size := linear.output[0].numel()) <= MOST_JOINT_OUTPUTS:
             return True
         is_head = self.plan.head_only and linear.head_inputs() is not None
-        is_head = is_head and isinstance(self.pieces[0][1], Factorised | Dense)
+        is_head = is_head and self.pieces[0][1].has_head_spread
         return is_head and size == linear.output.shape[-1]
 
     def _spread(self, linear: Linearisation, whole: bool) -> Spread:
@@ -185,19 +202,10 @@ class Predictor:
         size, posterior = linear.output[0].numel(), self.pieces[0][1]
         few = size <= MOST_JOINT_OUTPUTS
         inputs = linear.head_inputs() if self.plan.head_only else None
-        single = inputs is not None and inputs.shape[1] == 1
-        spread: Spread
-        if (
-            inputs is not None
-            and isinstance(posterior, Factorised)
-            and (single or not (whole and few))
-        ):
-            spread = HeadSpread(inputs, posterior)
-        elif inputs is not None and isinstance(posterior, Dense) and single:
-            spread = BlockSpread(covariances.head_covariances(inputs, posterior).to(inputs.dtype))
-        elif few:
+        spread = None if inputs is None else posterior.head_spread(inputs, not (whole and few))
+        if spread is None and few:
             spread = BlockSpread(self._covariances(linear, range(size), diagonal=False))
-        else:
+        elif spread is None:
             groups = linear.column_groups(range(size))
             spread = Spread(
                 torch.cat([self._covariances(linear, g, diagonal=True) for g in groups], 1)
