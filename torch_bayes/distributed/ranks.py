@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..checks import all_finite
 from . import shards
+from .heap import modules_that_may_hold
 
 Value = TypeVar("Value")
 
@@ -111,21 +112,8 @@ def all_finite_everywhere(tensors: Iterable[Tensor]) -> bool:
 
 
 def _wrappers_around(params: set[Tensor]) -> list[Any]:
-    # A parameter does not know its wrapper, and trainers wrap the model out of the user's sight.
-    # Asking the other ranks instead would hang whenever they are not running a sampler too.
     kinds: tuple[type[nn.Module], ...] = (DistributedDataParallel,)
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
         kinds += (fsdp.FullyShardedDataParallel,)
-    found = (each for each in objects_newer_than(params) if issubclass(type(each), kinds))
+    found = (each for each in modules_that_may_hold(params) if isinstance(each, kinds))
     return [wrapper for wrapper in found if not params.isdisjoint(wrapper.parameters())]
-
-
-def objects_newer_than(params: set[Tensor]) -> list[Any]:
-    """At least those. Training scripts call ``gc.freeze``, which hides all that exist by then."""
-    if not gc.get_freeze_count() or not set(map(id, params)).difference(map(id, gc.get_objects())):
-        return gc.get_objects()
-    gc.collect()  # Or freezing again would keep the present garbage for good.
-    gc.unfreeze()
-    objects = gc.get_objects()
-    gc.freeze()
-    return objects

@@ -1,7 +1,6 @@
 """What every sampler keeps of the ``Optimizer`` contract: groups, step counts and checkpoints."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, overload
@@ -316,16 +315,3 @@ class Sampler(torch.optim.Optimizer):
                 for key, tensor in tensors.items():
                     saved[key] = shards.placed_like(tensor.to(param.device, copy=True), param)
                 yield param, saved
-
-
-def refuse_scaled_closure() -> None:
-    """``GradScaler.step`` refuses ``closure=``, but lets a positional one through."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is torch.GradScaler.step.__code__ and frame.f_locals["self"].is_enabled():
-            raise TypeError(
-                "GradScaler cannot unscale the gradients that a closure makes, so the chain would "
-                "be thousands of times too cold. Call scaler.scale(loss).backward(), and then "
-                "scaler.step(sampler) with no closure; or use bfloat16, which needs no scaler."
-            )
-        frame = frame.f_back

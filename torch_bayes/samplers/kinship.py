@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import unserializable_hook
 
-from ..distributed.ranks import objects_newer_than
+from ..distributed.heap import modules_that_may_hold
 
 
 class Holders:
@@ -17,12 +17,11 @@ class Holders:
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self._parents: defaultdict[int, list[nn.Module]] = defaultdict(list)
-        for each in objects_newer_than(set(params)):
-            if issubclass(type(each), nn.Module):
-                # A module may be half built, or be changing in another thread.
-                with contextlib.suppress(Exception):
-                    for part in (*each.parameters(recurse=False), *each.children()):
-                        self._parents[id(part)].append(each)
+        for each in modules_that_may_hold(set(params)):
+            # A module may be half built, or be changing in another thread.
+            with contextlib.suppress(Exception):
+                for part in (*each.parameters(recurse=False), *each.children()):
+                    self._parents[id(part)].append(each)
 
     def layers(self, params: Iterable[Tensor]) -> list[nn.Module]:
         return [layer for param in params for layer in self._parents[id(param)]]

@@ -12,8 +12,9 @@ from ..checks import DivergenceError, as_real, check_fits, divergence_message
 from ..distributed import shards
 from ..kernels import keyed_normals, reference, stream_key
 from . import groups, scores
-from .base import Sampler, refuse_scaled_closure
+from .base import Sampler
 from .groups import REQUIRED, Group, common_settings
+from .scaler import refuse_scaled_closure
 
 _MATRICES = 5  # That a step holds at once, in float64.
 

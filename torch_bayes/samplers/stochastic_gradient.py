@@ -13,8 +13,9 @@ from ..checks import divergence_message
 from ..distributed import shards
 from ..kernels import Coefficient, Rule, Update, UpdateKernel, choose_kernel, reference, stream_key
 from . import bounds, groups
-from .base import Loss, Sampler, refuse_scaled_closure
+from .base import Loss, Sampler
 from .groups import Group
+from .scaler import refuse_scaled_closure
 
 # The state that has its parameter's shape, and the value at which each buffer starts.
 _STARTS = {"momentum": 0.0, "friction": 0.0, "square_average": 1.0}

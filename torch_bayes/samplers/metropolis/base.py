@@ -15,8 +15,9 @@ from ...distributed.ranks import Ranks
 from ...kernels import keyed_normals, stream_key
 from ...randomness import keyed_seed
 from .. import groups
-from ..base import Sampler, refuse_scaled_closure
+from ..base import Sampler
 from ..groups import Group
+from ..scaler import refuse_scaled_closure
 from . import health, starting
 from .pooling import pooled
 from .requests import Asking, answered
