@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import os
 from collections.abc import Iterable
 
 import torch
@@ -71,10 +70,9 @@ def as_seed(seed: object) -> int:
 @functools.cache
 def memory_limit() -> int:
     """The most bytes that one result may take: half of the machine's memory."""
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    except (AttributeError, ValueError):  # Windows has no sysconf.
-        return 8 * 2**30
+    import psutil  # type: ignore[import-untyped, unused-ignore]
+
+    return psutil.virtual_memory().total // 2
 
 
 def limit_on(device: torch.device | None) -> int:
