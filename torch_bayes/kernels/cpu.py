@@ -32,7 +32,7 @@ _ELEMENTS_PER_THREAD = 2 * _CHUNK  # With fewer, waking a thread costs more than
 
 # The threads read a table with one job for each tensor, and a job of size 0 at its end.
 _JOB_FIELDS = {
-    **dict.fromkeys(("position", "grad", "momentum", "rounded", "adapted"), "Q"),
+    **dict.fromkeys(("position", "grad", "momentum", "rounded", "average", "friction"), "Q"),
     **dict.fromkeys(("key", "keys", "step"), "Q"),
     **dict.fromkeys(("chains", "size", "start", "type", "next_chunk", "diverged"), "q"),
     **dict.fromkeys(("decay", *Rule._fields, "low", "high", "period"), "d"),
@@ -58,14 +58,15 @@ def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
     """Apply ``updates`` in place; see ``UpdateKernel``."""
     jobs, written, elements = array.array("q"), [], 0
     for update in updates:
-        position, grad, momentum, decay, rule, key, rounded, start, adapted, _ = update
+        position, grad, momentum, decay, rule, key, rounded, start, average, friction, _ = update
         if size := position.numel():
             addresses = (
                 position.data_ptr(),
                 grad.data_ptr(),
                 0 if momentum is None else momentum.data_ptr(),
                 0 if rounded is None else rounded.data_ptr(),
-                0 if adapted is None else adapted.data_ptr(),
+                0 if average is None else average.data_ptr(),
+                0 if friction is None else friction.data_ptr(),
             )
             keys = (
                 (key, 0, step, 1) if isinstance(key, int) else (0, key.data_ptr(), step, len(key))
@@ -242,40 +243,42 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
         _tile(job.position, first, size, real),
         _tile(job.momentum, first, size, real),
     )
-    adapted = _tile(job.adapted, first, size, real)
     decay, kick, noise, glide = real(job.decay), real(job.kick), real(job.noise), real(job.glide)
-    one, floor, rate = real(1), real(job.floor), real(job.rate)
+    one = real(1)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
-    if job.momentum == 0 and job.adapted == 0:
+    if job.momentum == 0 and job.average == 0:
         for i in range(size):
             position[i] += noise * normals[i] - kick * (grad[i] + decay * position[i])
     elif job.momentum == 0:
-        if job.step <= job.until:
-            rate = max(rate, one / real(job.step))
+        average, eps = _tile(job.average, first, size, real), real(job.eps)
+        if job.step <= job.average_until:
+            rate = max(real(job.average_rate), one / real(job.step))
             for i in range(size):
                 slope = grad[i] + decay * position[i]
-                adapted[i] = (one - rate) * adapted[i] + rate * slope * slope
+                average[i] = (one - rate) * average[i] + rate * slope * slope
         for i in range(size):
-            scale, slope = one / (floor + np.sqrt(adapted[i])), grad[i] + decay * position[i]
+            scale, slope = one / (eps + np.sqrt(average[i])), grad[i] + decay * position[i]
             position[i] += noise * np.sqrt(scale) * normals[i] - kick * scale * slope
-    elif job.adapted == 0:
+    elif job.friction == 0:
         retain = real(job.retain)
         for i in range(size):
             kicked = momentum[i] - kick * (grad[i] + decay * position[i])
             momentum[i] = refreshed = retain * kicked + noise * normals[i]
             position[i] += glide * (kicked + refreshed)
     else:
-        least = real(FRICTION_RANGE[0]) - floor if rate else real(0)
-        most = real(FRICTION_RANGE[1]) - floor
+        excess = _tile(job.friction, first, size, real)
+        base, rate = real(job.base_friction), real(job.friction_rate)
+        least = real(FRICTION_RANGE[0]) - base if rate else real(0)
+        most = real(FRICTION_RANGE[1]) - base
         coldness, eighth = real(job.coldness), noise * noise / real(8)
         for i in range(size):
             kicked = momentum[i] - kick * (grad[i] + decay * position[i])
-            friction = floor + adapted[i]
+            friction = base + excess[i]
             mean = real(2) * kicked / (real(2) + friction)  # Of p before and after the friction.
             momentum[i] = refreshed = real(2) * mean - kicked + noise * normals[i]
             position[i] += glide * (kicked + refreshed)
             heat = coldness * (mean * mean + eighth * (real(4) + friction)) - one
-            adapted[i] = min(max(adapted[i] + rate * heat, least), most)
+            excess[i] = min(max(excess[i] + rate * heat, least), most)
     diverged = False
     for i in range(size):
         diverged |= position[i] - position[i] != 0
@@ -329,8 +332,10 @@ def _prefetch(job: Any, first: int, size: int) -> None:
         _prefetch_to_read(job.grad + uint64(offset // 2 if job.rounded else offset))
         if job.momentum:
             _prefetch_to_write(job.momentum + uint64(offset))
-        if job.adapted:
-            _prefetch_to_write(job.adapted + uint64(offset))
+        if job.average:
+            _prefetch_to_write(job.average + uint64(offset))
+        if job.friction:
+            _prefetch_to_write(job.friction + uint64(offset))
         if job.rounded:
             _prefetch_to_write(job.rounded + uint64(offset // 2))
 

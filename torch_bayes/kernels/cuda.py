@@ -41,7 +41,7 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
     for update in updates:
         if (position := update.position).numel():
             kind = position.device, update.grad.dtype, type(update.key)
-            parts = update.momentum is None, update.adapted is None, update.bounds
+            parts = update.momentum is None, _adapted(update) is None, update.bounds
             alike[*kind, *parts, update.decay, id(update.rule)].append(update)
     for batch in alike.values():
         with torch.cuda.device_of(batch[0].position):
@@ -55,9 +55,9 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
 def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
     jobs, programs = [], 0
     for update in updates:
-        position, grad, momentum, _, _, key, rounded, start, adapted, _ = update
+        position, grad, momentum, _, _, key, rounded, start, *_ = update
         size = position.numel() // update.chains
-        tensors = position, grad, momentum, rounded, adapted
+        tensors = position, grad, momentum, rounded, _adapted(update)
         addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         key = key if isinstance(key, int) else key.data_ptr()
         job = (programs, size, start, *addresses, key & noise.LOW_BITS, key >> 32)
@@ -74,12 +74,17 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
         REAL=_TYPES[first.position.dtype],
         STORED=_TYPES[first.grad.dtype],
         MOMENTUM=first.momentum is not None,
-        ADAPTED=first.adapted is not None,
+        ADAPTED=_adapted(first) is not None,
         BOUNDED=first.bounds is not None,
         STACKED=isinstance(first.key, Tensor),
         QUADS=_QUADS,
         num_warps=_WARPS,
     )
+
+
+def _adapted(update: Update) -> Tensor | None:
+    """No update has both, so they share a slot, which spares each launch 32 arguments."""
+    return update.square_average if update.momentum is None else update.friction
 
 
 def _tagged(word: int) -> int:
@@ -216,7 +221,9 @@ def _move(
     else:
         inside = (offsets >= span[0]) & (offsets < span[1])
 
-    decay, kick, spread, glide, retain, rate, floor, until, coldness = coefficients
+    decay, kick, spread, glide, retain = coefficients[0]
+    average_rate, average_until, eps = coefficients[1]
+    friction_rate, base_friction, coldness = coefficients[2]
     first_quad, step, key = stream
     theta = tl.load(position + offsets, inside)
     if STORED != REAL:
@@ -230,21 +237,23 @@ def _move(
     if MOMENTUM:
         kicked = tl.load(momentum + offsets, inside) - kick * slope
         if ADAPTED:
-            mean = 2 * kicked / (2 + floor + own)  # Of p before and after the friction.
+            # Of p before and after the friction.
+            mean = 2 * kicked / (2 + base_friction + own)
             refreshed = 2 * mean - kicked + jolt
-            own += rate * (coldness * (mean * mean + spread * spread * (4 + floor + own) / 8) - 1)
-            least = tl.where(rate > 0, -floor + _LEAST_FRICTION, 0)
-            own = _clamped(own, least, -floor + _MOST_FRICTION)
+            kinetic = mean * mean + spread * spread * (4 + base_friction + own) / 8
+            own += friction_rate * (coldness * kinetic - 1)
+            least = tl.where(friction_rate > 0, -base_friction + _LEAST_FRICTION, 0)
+            own = _clamped(own, least, -base_friction + _MOST_FRICTION)
             tl.store(adapted + offsets, own, inside)
         else:
             refreshed = retain * kicked + jolt
         theta += glide * (kicked + refreshed)
     elif ADAPTED:
-        if step.to(REAL) <= until:
-            share = tl.maximum(rate, 1 / step.to(REAL))
+        if step.to(REAL) <= average_until:
+            share = tl.maximum(average_rate, 1 / step.to(REAL))
             own = (1 - share) * own + share * slope * slope
             tl.store(adapted + offsets, own, inside)
-        scale = 1 / (floor + tl.sqrt(own))
+        scale = 1 / (eps + tl.sqrt(own))
         theta += tl.sqrt(scale) * jolt - kick * scale * slope
     else:
         theta += jolt - kick * slope
@@ -259,7 +268,10 @@ def _move(
         tl.store(rounded + offsets, _narrowed(theta, STORED), inside)
 
 
-_NUMBERS = "step decay kick spread glide retain rate floor until coldness low high period"
+_NUMBERS = (
+    "step decay kick spread glide retain average_rate average_until eps friction_rate "
+    "base_friction coldness low high period"
+)
 
 
 @triton.jit(do_not_specialize=_NUMBERS.split())
@@ -280,9 +292,11 @@ def _update(
     spread: tl.tensor,
     glide: tl.tensor,
     retain: tl.tensor,
-    rate: tl.tensor,
-    floor: tl.tensor,
-    until: tl.tensor,
+    average_rate: tl.tensor,
+    average_until: tl.tensor,
+    eps: tl.tensor,
+    friction_rate: tl.tensor,
+    base_friction: tl.tensor,
     coldness: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
@@ -321,17 +335,24 @@ def _update(
     adapted = _pick(adapteds, slot) + wide if ADAPTED else position
     addresses = position, grad, momentum, rounded, adapted
     stream = (start + first) // 4, step, key
-    coefficients = (
+    motion = (
         _coefficient(decay, REAL),
         _coefficient(kick, REAL),
         _coefficient(spread, REAL),
         _coefficient(glide, REAL),
         _coefficient(retain, REAL),
-        _coefficient(rate, REAL),
-        _coefficient(floor, REAL),
-        _coefficient(until, REAL),
+    )
+    preconditioner = (
+        _coefficient(average_rate, REAL),
+        _coefficient(average_until, REAL),
+        _coefficient(eps, REAL),
+    )
+    thermostat = (
+        _coefficient(friction_rate, REAL),
+        _coefficient(base_friction, REAL),
         _coefficient(coldness, REAL),
     )
+    coefficients = motion, preconditioner, thermostat
     mirrors = _coefficient(low, REAL), _coefficient(high, REAL), _coefficient(period, REAL)
     is_aligned = (position | grad | momentum | rounded | adapted) % 16 == 0
     if is_aligned & (span[0] == 0) & (span[1] % 4 == 0):

@@ -41,18 +41,19 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
         count, start = position.shape[1], update.start + part.start
         noise = keyed_normal(update.key, step, count, start=start, device=position.device)
 
-    momentum, adapted = (t if t is None else sliced(t) for t in (update.momentum, update.adapted))
+    buffers = update.momentum, update.square_average, update.friction
+    momentum, average, excess = (t if t is None else sliced(t) for t in buffers)
     if momentum is None:
-        if adapted is not None:
-            scale = _preconditioner(adapted, slope, rule, step)
+        if average is not None:
+            scale = _preconditioner(average, slope, rule, step)
             slope, noise = slope.mul_(scale), noise * scale.sqrt()
         position.add_(_add_scaled(slope.mul_(-rule.kick), noise, rule.noise))
     else:
         kicked = slope.mul_(-rule.kick).add_(momentum)
-        retain = rule.retain if adapted is None else 4 / (2 + rule.floor + adapted) - 1
+        retain = rule.retain if excess is None else 4 / (2 + rule.base_friction + excess) - 1
         _add_scaled(momentum.copy_(kicked).mul_(retain), noise, rule.noise)
-        if adapted is not None:
-            _adapt_friction(adapted, kicked, rule)
+        if excess is not None:
+            _adapt_friction(excess, kicked, rule)
         _add_scaled(position, kicked.add_(momentum), rule.glide)
     if update.bounds is not None:
         _reflect(position, momentum, *update.mirrors)
@@ -62,19 +63,19 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
 
 def _preconditioner(average: Tensor, slope: Tensor, rule: Rule, step: int | Tensor) -> Tensor:
     count = average.new_zeros(()) + step
-    rate = (1 / count).clamp(min=rule.rate)
+    rate = (1 / count).clamp(min=rule.average_rate)
     # At the first step the rate is 1, and in this form the old value leaves no rounding behind.
     adapted = (1 - rate) * average + rate * slope.square()
-    torch.where(count <= rule.until, adapted, average, out=average)
-    return 1 / (rule.floor + average.sqrt())
+    torch.where(count <= rule.average_until, adapted, average, out=average)
+    return 1 / (rule.eps + average.sqrt())
 
 
 def _adapt_friction(excess: Tensor, kicked: Tensor, rule: Rule) -> None:
-    friction = rule.floor + excess
+    friction = rule.base_friction + excess
     kinetic = (2 * kicked / (2 + friction)).square() + rule.noise**2 * (4 + friction) / 8
-    excess.add_(rule.rate * (rule.coldness * kinetic - 1))
-    excess.clamp_(min=(FRICTION_RANGE[0] - rule.floor) * (rule.rate > 0)).clamp_(
-        max=FRICTION_RANGE[1] - rule.floor
+    excess.add_(rule.friction_rate * (rule.coldness * kinetic - 1))
+    excess.clamp_(min=(FRICTION_RANGE[0] - rule.base_friction) * (rule.friction_rate > 0)).clamp_(
+        max=FRICTION_RANGE[1] - rule.base_friction
     )
 
 

@@ -17,23 +17,31 @@ class Rule(NamedTuple):
     without momentum   θ ← θ - kick·g + noise·z
     with momentum p    p ← p - kick·g;  θ ← θ + glide·p;  p ← retain·p + noise·z;  θ ← θ + glide·p
 
-    An update with an ``adapted`` tensor has coefficients of its own for each element.
+    Each further part has fields of its own, which only an update with that part's tensor reads.
 
-    Without momentum that is V. Up to step ``until``, V ← V + max(rate, 1/step)·(g² - V). With
-    G = 1/(floor + √V), kick is scaled by G and noise by √G.
+    A preconditioner, for an update without momentum, keeps ``square_average``, V. Up to step
+    ``average_until``, V ← V + max(average_rate, 1/step)·(g² - V). With G = 1/(eps + √V), kick is
+    scaled by G and noise by √G.
 
-    With momentum it is γ - floor, and retain is (2 - γ)/(2 + γ). With p just after its kick, and
-    k = (2·p/(2 + γ))² + noise²·(4 + γ)/8, γ ← γ + rate·(coldness·k - 1) within ``FRICTION_RANGE``.
-    At rate 0 it stays at floor or above, since nothing would bring back one that drives the chain.
+    A thermostat, for an update with momentum, keeps ``friction``, γ - base_friction, and puts
+    (2 - γ)/(2 + γ) in place of retain. With p just after its kick, and
+    k = (2·p/(2 + γ))² + noise²·(4 + γ)/8, γ ← γ + friction_rate·(coldness·k - 1) within
+    ``FRICTION_RANGE``. At rate 0 it stays at base_friction or above, since nothing would bring back
+    one that drives the chain.
     """
 
     kick: Coefficient
     noise: Coefficient
+    # The momentum's.
     glide: Coefficient = 0.0
     retain: Coefficient = 0.0
-    rate: Coefficient = 0.0
-    floor: Coefficient = 0.0
-    until: Coefficient = 0.0
+    # The preconditioner's.
+    average_rate: Coefficient = 0.0
+    average_until: Coefficient = 0.0
+    eps: Coefficient = 0.0
+    # The thermostat's.
+    friction_rate: Coefficient = 0.0
+    base_friction: Coefficient = 0.0
     coldness: Coefficient = 0.0
 
 
@@ -56,14 +64,15 @@ class Update(NamedTuple):
     rounded: Tensor | None = None
     #: For a shard, the place of its first element in the whole parameter, which keys its noise.
     start: int = 0
-    #: A preconditioner's or a thermostat's state: see ``Rule``.
-    adapted: Tensor | None = None
+    #: A preconditioner's state, and a thermostat's: see ``Rule``.
+    square_average: Tensor | None = None
+    friction: Tensor | None = None
     #: Mirrors. A step that passes one goes on behind it, and its momentum turns round.
     bounds: tuple[float, float] | None = None
 
     @property
     def written(self) -> list[Tensor]:
-        tensors = self.position, self.momentum, self.rounded, self.adapted
+        tensors = self.position, self.momentum, self.rounded, self.square_average, self.friction
         return [tensor for tensor in tensors if tensor is not None]
 
     @property

@@ -82,7 +82,8 @@ class PSGLD(StochasticGradientSampler):
 
     def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         own, noise = _own_settings(group), sqrt(2 * lr * temperature / num_data)
-        return Rule(lr, noise, rate=1 - own["alpha"], floor=own["eps"], until=float(own["warmup"]))
+        rate, until = 1 - own["alpha"], float(own["warmup"])
+        return Rule(lr, noise, average_rate=rate, average_until=until, eps=own["eps"])
 
 
 def _own_settings(group: Group) -> Group:

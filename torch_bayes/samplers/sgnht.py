@@ -60,4 +60,5 @@ class SGNHT(SGHMC):
         # At T = 0 there is no temperature to hold, so the thermostats rest.
         rate = min(friction**2 / 4, _FASTEST) if temperature else 0.0
         rule = super()._rule(group, lr, num_data, temperature)
-        return rule._replace(rate=rate, floor=friction, coldness=1 / (temperature or 1))
+        coldness = 1 / (temperature or 1)
+        return rule._replace(friction_rate=rate, base_friction=friction, coldness=coldness)

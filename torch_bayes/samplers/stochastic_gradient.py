@@ -252,8 +252,10 @@ def _update_of(
     is_16_bit = param.itemsize < 4
     if isinstance(decay, float) and _is_ready(param, grad, kept):
         position, rounded = (kept["master"], param) if is_16_bit else (param, None)
-        momentum, adapted = _buffers(kept)
-        return param, Update(position, grad, momentum, decay, rule, key, rounded, start, adapted)
+        momentum, average, friction = _buffers(kept)
+        return param, Update(
+            position, grad, momentum, decay, rule, key, rounded, start, average, friction
+        )
 
     with torch.no_grad():
         _conform(kept, param)
@@ -262,12 +264,12 @@ def _update_of(
         grad = grad.to_dense().to(position)
         if isinstance(decay, Tensor):
             grad, decay = grad.addcmul(decay.to(position).expand_as(position), position), 0.0
-    grad, (momentum, adapted) = grad.contiguous(), _buffers(kept)
-    return param, Update(position, grad, momentum, decay, rule, key, None, start, adapted)
+    grad, (momentum, average, friction) = grad.contiguous(), _buffers(kept)
+    return param, Update(position, grad, momentum, decay, rule, key, None, start, average, friction)
 
 
-def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
-    return state.get("momentum"), state.get("friction", state.get("square_average"))
+def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    return state.get("momentum"), state.get("square_average"), state.get("friction")
 
 
 def _is_ready(param: Tensor, grad: Tensor, state: dict[str, Any]) -> bool:
