@@ -7,7 +7,8 @@ import torch
 from support import assert_same_bits
 from torch_bayes.kernels import Rule, Update, reference, stream_keys
 
-RULE = Rule(0.3, 0.7, glide=0.2, retain=0.9, rate=0.4, floor=0.5, until=3, coldness=1.5)
+RULE = Rule(0.3, 0.7, glide=0.2, retain=0.9, average_rate=0.4, average_until=3, eps=0.5)
+RULE = RULE._replace(friction_rate=0.35, base_friction=0.45, coldness=1.5)
 BOUNDS = [None, (-0.3, 0.2), (0.0, math.inf), (-math.inf, 1.0)]
 
 
@@ -21,7 +22,8 @@ def assert_adapts_and_reflects_as_reference(kernel, momentum, adapted, bounds, s
         own.abs_().clamp_(max=1.5)
         parts = position, grad, buffer if momentum else None, 0.1, RULE
         keys = stream_keys(5, range(2), 1, tensors.device)
-        each.apply([Update(*parts, keys, adapted=own if adapted else None, bounds=bounds)], step)
+        state = {"friction" if momentum else "square_average": own} if adapted else {}
+        each.apply([Update(*parts, keys, **state, bounds=bounds)], step)
         results.append(tensors)
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)  # The normals are float32.
 
