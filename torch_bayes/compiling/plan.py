@@ -9,11 +9,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..kernels import Rule
-from ..samplers import SGFS, Sampler, SubsampledMetropolis
-from ..samplers.metropolis.base import MetropolisSampler
+from ..samplers import Sampler
+from ..samplers.base import declarer
 from ..samplers.stochastic_gradient import StochasticGradientSampler
 
-FAMILIES = (StochasticGradientSampler, MetropolisSampler)
+_CLOSURES_OF_THEIR_OWN = {
+    "per_example": "needs each example's gradient",
+    "rows": "reads other rows in each chain and step",
+}
 
 
 class StepPlan(NamedTuple):
@@ -46,26 +49,25 @@ def rules_at(rules: Tensor, step: int) -> list[Rule]:
 
 
 def why_not_runnable(sampler: object) -> str | None:
-    if isinstance(sampler, SGFS):
-        return "SGFS needs each example's gradient"
-    if isinstance(sampler, SubsampledMetropolis):
-        return "SubsampledMetropolis reads other rows in each chain and step"
     if not isinstance(sampler, Sampler):
         return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.HMC"
-    return None
+    need = _CLOSURES_OF_THEIR_OWN.get(sampler.closure_kind)
+    return need and f"{type(sampler).__name__} {need}"
 
 
 def why_step_matters(sampler: Sampler) -> str | None:
     """The fast loops go past ``step``, and would skip whatever else it does."""
-    if inspect.unwrap(type(sampler).step) not in [inspect.unwrap(f.step) for f in FAMILIES]:
+    own, replaced = type(sampler).step, declarer(sampler, "fast_loop").step
+    if sampler.fast_loop is None or inspect.unwrap(own) is not inspect.unwrap(replaced):
         return f"{type(sampler).__name__} has a step of its own"
     return "the sampler has step hooks" if has_step_hooks(sampler) else None
 
 
-def why_not_plannable(sampler: object) -> str | None:
-    if not isinstance(sampler, StochasticGradientSampler):
-        return f"{type(sampler).__name__} is not a sampler such as tb.SGLD or tb.SGHMC"
-    return why_not_runnable(sampler) or why_step_matters(sampler)
+def why_not_plannable(sampler: Sampler) -> str | None:
+    if getattr(sampler, "fast_loop", None) != "planned":
+        name = type(sampler).__name__
+        return f"{name} is not a sampler such as tb.SGLD or tb.SGHMC, with a fused update"
+    return why_step_matters(sampler)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

@@ -14,7 +14,7 @@ from torch.distributions import Normal
 from ..priors import Prior
 from ..priors.prior import is_centred_gaussian
 from ..randomness import seeded
-from ..samplers import PSGLD, SGHMC, SGLD, Sampler, groups
+from ..samplers import Sampler, groups
 from ..samples import Samples
 from ..samples.snapshots import PRIOR, Snapshot
 from .convergence import check_enough, evened, standard_error, typical_size, worst
@@ -151,7 +151,7 @@ def _weights_of(label: str, readings: list[Reading]) -> Tensor:
 def _threshold(reader: ChainReader, last: Snapshot, batch_size: int) -> float | None:
     """Welling and Teh's, with each group's lr, momentum, temperature and preconditioner."""
     sampler, count = reader.sampler, groups.num_data(reader.sampler.param_groups[0])
-    if not isinstance(sampler, SGLD | SGHMC | PSGLD):  # The others have no such noise, or use it.
+    if sampler.minibatch_noise is None:
         return None
     if batch_size >= count:
         return 0.0
@@ -164,11 +164,10 @@ def _threshold(reader: ChainReader, last: Snapshot, batch_size: int) -> float | 
         scale = math.sqrt(lr * count / (2 * batch_size * damping))
         # The noise is estimated through the outputs, so not for a likelihood's parameters.
         for name, param in (pair for pair in own.items() if pair[0].startswith("model.")):
-            weights[name], scales[name] = last.get(name, param).detach().to(param), scale
-            if isinstance(sampler, PSGLD):
-                if param not in sampler.state:
-                    return None
-                scales[name] = scale * sampler.preconditioner(param).sqrt().to(param)
+            if (factors := sampler.lr_factors(param)) is None:
+                return None
+            weights[name] = last.get(name, param).detach().to(param)
+            scales[name] = scale * factors.sqrt().to(param)
     if not weights:
         return None
     return reader.evaluator.run(last, lambda: Spectra(reader.evaluator, weights, scales).noise())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..samplers import PSGLD, SGHMC, SGLD, SGNHT, Sampler, groups
+from ..samplers import Sampler, groups
 from .evidence import Figures, Temperature
 from .readings import peak_lr
 
@@ -70,14 +70,14 @@ def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
                 "more rows.",
             )
             break
-    if figures.threshold is None and isinstance(sampler, SGLD | SGHMC | PSGLD):
+    if figures.threshold is None and sampler.minibatch_noise is not None:
         yield Finding(
             "threshold",
             "A few hot directions can hide in a mean. To find them pass batch_size=, and for PSGLD "
             "the sampler that ran.",
         )
     if figures.threshold is not None and figures.threshold > _GOOD_THRESHOLD:
-        unless = ", where it is correlated between weights" if isinstance(sampler, SGNHT) else ""
+        unless = ", where it is correlated between weights" if _has_thermostats(sampler) else ""
         yield Finding(
             "threshold",
             f"Minibatch noise may heat some directions by up to {figures.threshold:.0%}{unless}. "
@@ -85,6 +85,10 @@ def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
         )
     if len(figures.readings) == 1:
         yield Finding("one chain", "One chain cannot show a mode that it has missed: run two more.")
+
+
+def _has_thermostats(sampler: Sampler) -> bool:
+    return sampler.minibatch_noise == "absorbed"
 
 
 def _temperatures(figures: Figures) -> Iterator[tuple[str, str, Temperature]]:
@@ -174,7 +178,7 @@ def _too_hot(
         if each.estimate - _SURE * each.error > _TOLERATED * each.target and not is_drifting
     ]
     # Thermostats absorb an unknown share of the noise, so for them it proves no fault.
-    threshold = 0.0 if isinstance(sampler, SGNHT) else figures.threshold or 0.0
+    threshold = 0.0 if _has_thermostats(sampler) else figures.threshold or 0.0
     if hot:
         ratio, label = max(hot)
         text = f"The chain{_of(label, figures)} is about {_rounded(ratio)} times too hot"
@@ -186,7 +190,7 @@ def _too_hot(
     if has_other_faults:
         return [Finding("hot", f"{text}. Correct the above first.")]
     factor = max(ratio - 1, threshold) / _AIM
-    if isinstance(sampler, SGNHT):
+    if _has_thermostats(sampler):
         text += ", which is past what its thermostats absorb"
     lr = max(map(peak_lr, sampler.param_groups)) / factor
     fix = f"lower lr to {_rounded(lr)} and run for longer"

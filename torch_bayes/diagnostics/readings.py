@@ -11,9 +11,8 @@ from ..data.batches import Batch
 from ..data.examples import targets_of
 from ..data.feed import Feed
 from ..priors.padding import padding_rows
-from ..samplers import SGHMC, SGNHT, Sampler, groups
+from ..samplers import Sampler, groups
 from ..samplers.padding import has_gradient
-from ..samplers.stochastic_gradient import StochasticGradientSampler
 from ..samples.snapshots import Snapshot
 from .convergence import identified, spread
 from .evaluating import Evaluator
@@ -98,10 +97,10 @@ class ChainReader:
         self.readings.append(Reading(step, loss, norm, predictions, *by_group, used))
 
     def _momenta(self, params: Iterable[Tensor]) -> list[Tensor]:
-        # A thermostat holds their temperature by design, and its stored p is not a sample.
-        if not isinstance(self.sampler, SGHMC) or isinstance(self.sampler, SGNHT):
+        if (name := self.sampler.momentum_name) is None:
             return []
-        return [self.sampler.state[p]["momentum"] for p in params if p in self.sampler.state]
+        states = (self.sampler.state.get(param, {}) for param in params)
+        return [state[name] for state in states if name in state]
 
     def _lr(self, group: groups.Group, is_stored: bool, draw_weight: float | None) -> float:
         """A schedule may have moved on since a draw, but its weight tells what lr was."""
@@ -109,7 +108,7 @@ class ChainReader:
             return groups.learning_rate(group)
         if draw_weight is None or not (peak := max(map(peak_lr, self.sampler.param_groups))):
             return peak_lr(group)
-        largest = draw_weight**2 if isinstance(self.sampler, SGHMC) else draw_weight
+        largest = draw_weight**2 if self.sampler.has_inertia else draw_weight
         return peak_lr(group) * min(1, largest / peak)  # A thinned store has merged weights.
 
     def _virial(self, name: str, weight: Tensor, slope: Tensor, precision: float | Tensor) -> float:
@@ -143,7 +142,7 @@ class ChainReader:
         self, params: Iterable[Tensor], fresh: Iterable[Tensor]
     ) -> tuple[float, float, float] | None:
         used = [param.grad.to_dense() for param in params if param.grad is not None]
-        if not used or not isinstance(self.sampler, StochasticGradientSampler):
+        if not used or self.sampler.closure_kind != "minibatch":
             return None
         return _norm(used), _largest(used), _largest(fresh)
 

@@ -8,7 +8,6 @@ import torch
 
 from ..distributed.ranks import Ranks, has_peers
 from ..samplers import Sampler
-from ..samplers.metropolis.base import MetropolisSampler
 from .collector import NO_DEEPSPEED, Collector, the_sampler
 
 try:
@@ -74,7 +73,7 @@ class CollectSamples(Collector, Callback):
         if isinstance(trainer.strategy, DeepSpeedStrategy):
             raise TypeError(NO_DEEPSPEED)
         sampler = the_sampler(trainer.optimizers, "Return it from configure_optimizers.")
-        if isinstance(sampler, MetropolisSampler) and pl_module.automatic_optimization:
+        if sampler.closure_kind in ("whole_data", "rows") and pl_module.automatic_optimization:
             _check_closure_serves(trainer, sampler)
         problems = list(_problems(trainer))
         if self._process != os.getpid() and self.samples.directory is None:

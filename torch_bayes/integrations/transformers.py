@@ -64,7 +64,7 @@ class CollectSamples(Collector, TrainerCallback):
         while not isinstance(optimizer, Sampler) and hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer  # Accelerate wraps it.
         sampler = the_sampler([optimizer], _PASS_IT)
-        if hasattr(sampler, "warming_up"):
+        if sampler.closure_kind != "minibatch":
             raise TypeError(
                 f"{type(sampler).__name__} needs a closure, and the Trainer gives none. Use "
                 "tb.SGLD or tb.SGHMC, or a loop of your own."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compiling.objective import Objective, on_a_replica
 from ..compiling.plan import why_step_matters
@@ -53,8 +53,10 @@ def assembled(
     """The chains at their starts, and their places in any streams of data."""
     weights, device = sampled(subject, template.sampler)
     buffers = dict(subject.model.named_buffers(prefix="model"))
-    if template.is_exact:
-        _check_exact(template, subject.model, data, batch_size)
+    if template.sampler.rejects_moves:
+        refuse_running_statistics(subject.model)
+    if template.sampler.closure_kind == "whole_data":
+        check_whole_data(template.sampler, data, batch_size)
     if (obstacle := why_step_matters(template.sampler)) is not None and required:
         fall_back("The step cannot be compiled", obstacle, "", required=True)
     first, data = peek(data, batch_size)
@@ -86,7 +88,7 @@ def assembled(
     with seeded(seed, "trial", device=device):
         if obstacle is not None:
             chains = SteppedChains(*shared, minibatches, outputs, seed)
-        elif template.is_exact:
+        elif template.sampler.fast_loop == "requests":
             chains = ExactChains(*shared, data, outputs, level, required)
         else:
             chains = GradientChains(*shared, minibatches, outputs, level, required)
@@ -115,11 +117,6 @@ def _starts(
     drawn = starts(subject, template, list(filter(can_draw, names)), init, count, seed)
     kept = {name: torch.stack(count * [own[name]]) for name in names if name not in drawn}
     return {name: (drawn if name in drawn else kept)[name].to(own[name].device) for name in names}
-
-
-def _check_exact(template: Template, model: nn.Module, data: Any, batch_size: int | None) -> None:
-    refuse_running_statistics(model)
-    check_whole_data(template.sampler, data, batch_size)
 
 
 def _minibatches(

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from ..compiling.plan import FAMILIES
 from ..data.batches import device_of
 from ..priors import Prior
 from ..priors.prior import is_centred_gaussian
@@ -35,7 +34,7 @@ def make_way_for_prior(sampler: Sampler, extra: Mapping[nn.Parameter, str]) -> N
                 "The sampler has a prior of its own, so with prior= it would count twice. Leave "
                 "out its prior_precision and weight_decay, or leave out prior=."
             )
-        elif isinstance(sampler, FAMILIES):
+        elif sampler.reads_either_prior:
             group |= {"weight_decay": 0.0, "prior_precision": None}
 
 
@@ -73,7 +72,7 @@ def move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | Non
 
 def _spelling_read_by(sampler: Sampler, group: groups.Group) -> str:
     """A user's own sampler may know only one of the two, or neither."""
-    if isinstance(sampler, FAMILIES):
+    if sampler.reads_either_prior:
         return "prior_precision"
     taken = inspect.signature(type(sampler)).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
@@ -118,8 +117,9 @@ def refuse_bounds(prior: Prior, sampler: Sampler) -> None:
             limits = reach.get(prior.model.get_parameter(name), ())
             ends = (torch.full(shape, min(max(end, -1e30), 1e30)) for end in limits)
             if support and not all(support.check(end).all() for end in ends):
+                fix = "Give it" if "bounds" in sampler.defaults else "Use tb.SGLD with"
                 raise ValueError(
                     f"The prior for {name} is bounded, and {type(sampler).__name__} would step "
-                    "out of it unnoticed. Give it bounds= that lie within the prior's, or use "
+                    f"out of it unnoticed. {fix} bounds= that lie within the prior's, or use "
                     "tb.HMC or tb.NUTS, which reject such moves."
                 )

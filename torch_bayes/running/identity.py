@@ -76,7 +76,7 @@ class _Schedule:
     def __init__(self, template: Template, seed: int) -> None:
         params = (param for group in template.sampler.param_groups for param in group["params"])
         sampler = copy.deepcopy(template.sampler, {id(param): param.detach() for param in params})
-        for group in sampler.param_groups if not template.is_exact else ():
+        for group in sampler.param_groups if sampler.fast_loop != "requests" else ():
             group["lr"] = float(group["lr"])  # As the chains have it.
         with all_seeded("schedule", seed):
             self._scheduler, self._step, self._seed = template.schedule(sampler), 0, seed

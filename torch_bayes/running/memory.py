@@ -9,14 +9,10 @@ from .. import checks
 from ..compiling.objective import Objective
 from ..data.batches import Batch
 from ..samplers import Sampler
-from ..samplers.metropolis.base import MetropolisSampler
-from ..samplers.metropolis.warmup import check_dense_fits
 from ..samples.snapshots import Snapshot
 
 _SHARE_OF_FREE = 0.9
 _LARGEST_REUSED = 31 << 20
-# What a Metropolis transition holds at once, with its warm-up and its copies in the batch.
-_VECTORS, _VECTORS_A_DOUBLING, _MATRICES = 24, 8, 12
 
 
 def bytes_a_chain(
@@ -38,7 +34,8 @@ def bytes_a_chain(
 
     size = sum(weight.numel() * max(4, weight.itemsize) for weight in weights.values())
     master_copies = any(weight.itemsize < 4 for weight in weights.values())
-    kept = size * (1 + _vectors(sampler, weights) + 2 * master_copies) + 2 * _size(buffers.values())
+    held = sampler.copies_held(sum(weight.numel() for weight in weights.values()))
+    kept = size * (1 + held + 2 * master_copies) + 2 * _size(buffers.values())
     # Activations meet their gradients and a temporary, and a weight's gradient may be copied. A
     # CUDA graph keeps a second set of all those for itself.
     sets = 2 if next(iter(weights.values())).is_cuda else 1
@@ -75,18 +72,6 @@ def free_memory(device: torch.device) -> int:
         return checks.memory_limit()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(_SHARE_OF_FREE * (torch.cuda.mem_get_info(device)[0] + cached))
-
-
-def _vectors(sampler: Sampler, weights: Snapshot) -> int:
-    """How many times the weights' size a chain's sampler holds."""
-    settings = sampler.param_groups[0]
-    if not isinstance(sampler, MetropolisSampler):
-        return len(sampler.buffer_names)
-    count = sum(weight.numel() for weight in weights.values())
-    if settings["mass"] == "dense":
-        check_dense_fits(count)
-    rows = _MATRICES * count if settings["mass"] == "dense" else 0
-    return _VECTORS + _VECTORS_A_DOUBLING * settings.get("max_depth", 0) + rows
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

@@ -25,8 +25,6 @@ from .resuming import Checkpoint
 from .starts import Init
 from .template import MakeGibbs, MakeSampler, MakeScheduler, Template, built
 
-_LEAPFROGS_IN_NUTS = 100  # A low guess for a network, to judge what compiling would save.
-
 
 def sample(
     model: nn.Module,
@@ -122,7 +120,7 @@ def sample(
                 model, likelihood, *parts, fixed_likelihood=checkpoint.fixed_likelihood
             )
         first_draw = _first_draw(steps, burn_in, every, template)
-        level = level_for(compile, steps * _evaluations_a_step(template))
+        level = level_for(compile, steps * template.sampler.evaluations_per_step)
         batched, feeds = assembled(
             subject, template, forward, data, batch_size, chains, init, seed, level, compile is True
         )
@@ -160,7 +158,7 @@ def sample(
 
 
 def _first_draw(steps: int, burn_in: int, every: int, template: Template) -> int:
-    warmup = max(group.get("warmup", 0) for group in template.sampler.param_groups)
+    warmup = template.sampler.adapting_steps
     if (first := next_draw(warmup, burn_in, every)) > steps:
         also = f", and the sampler's warmup={warmup}" if warmup else ""
         raise ValueError(
@@ -168,10 +166,3 @@ def _first_draw(steps: int, burn_in: int, every: int, template: Template) -> int
             f"counts all steps: raise it to {first} at least."
         )
     return first
-
-
-def _evaluations_a_step(template: Template) -> int:
-    settings = template.sampler.param_groups[0]
-    if "max_depth" in settings:
-        return min(_LEAPFROGS_IN_NUTS, 2 ** settings["max_depth"])
-    return settings.get("num_leapfrog", 1)

@@ -17,6 +17,7 @@ from ..data.batches import Batch
 from ..data.minibatches import Minibatches
 from ..randomness import keyed_seed, seeded
 from ..samplers import Sampler, groups
+from ..samplers.base import declarer
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
 from .chains import Chains
@@ -50,7 +51,7 @@ class SteppedChains(Chains):
         self._draw_weights, self._lost = [0.0] * self.count, set[int]()
 
     def reports(self, chains: Sequence[int]) -> dict[int, Report]:
-        if self.template.is_foreign and self.count > 1:
+        if self.template.sampler.fast_loop is None and self.count > 1:
             self._warn_of_twins()
         drawing = {c: self.samplers[c] for c in chains if self._draw_weights[c] > 0}
         return {
@@ -72,7 +73,7 @@ class SteppedChains(Chains):
         super().load_state_dict(state)
         for sampler, saved in zip(self.samplers, state["sampler"], strict=True):
             is_plain = type(sampler).load_state_dict is Sampler.load_state_dict
-            if is_plain and self.template.is_foreign and not sampler.buffer_names:
+            if is_plain and declarer(sampler, "buffer_names") is Sampler:
                 # Ours would refuse the tensors of a state that it has not been told of.
                 torch.optim.Optimizer.load_state_dict(sampler, saved)
             else:
@@ -98,7 +99,7 @@ class SteppedChains(Chains):
         buffers = {name: stack[chain] for name, stack in self.buffers.items()}
 
         def evaluate() -> Tensor:
-            if not getattr(sampler, "uses_gradients", True):
+            if not sampler.uses_gradients:
                 return self.objective.value(dict(rows), buffers, batch)
             grads, loss = self.objective.by_autograd(dict(rows), buffers, batch)
             for row, grad in zip(rows.values(), grads, strict=True):
@@ -113,7 +114,8 @@ class SteppedChains(Chains):
                 generator = torch.Generator(value.device)
                 vars(sampler)[name] = generator.manual_seed(keyed_seed(*key, name))
         with seeded(*key, device=self.device):
-            sampler.step(evaluate if self.template.is_exact else _Closure(evaluate, rows))
+            is_whole = sampler.closure_kind == "whole_data"
+            sampler.step(evaluate if is_whole else _Closure(evaluate, rows))
             self._draw_weights[chain] = float(sampler.draw_weight)
             if self.schedulers:
                 self.schedulers[chain].step()

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..checks import as_count
-from ..compiling.plan import FAMILIES, why_not_runnable
+from ..compiling.plan import why_not_runnable
 from ..likelihoods.base import Gaussian, Likelihood
 from ..priors import Prior
 from ..samplers import Gibbs, Sampler, groups
-from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.snapshots import Snapshot, Subject
 from .given_prior import (
     has_own_prior,
@@ -42,14 +41,6 @@ class Template(NamedTuple):
     gibbs_every: int
     #: Calls the user's function again, with these stand-ins for some of the parameters.
     rebuild: Callable[[Mapping[nn.Parameter, nn.Parameter]], Sampler]
-
-    @property
-    def is_exact(self) -> bool:
-        return isinstance(self.sampler, MetropolisSampler)
-
-    @property
-    def is_foreign(self) -> bool:
-        return not isinstance(self.sampler, FAMILIES)
 
     @property
     def num_data(self) -> int:
@@ -93,17 +84,16 @@ def built(
     params += [] if fixed_likelihood else extra
     sampler = _sampler(make_sampler, params, has_prior=prior is not None)
     _warn_of_likelihood(sampler, extra, prior is not None, fixed_likelihood)
-    is_exact = isinstance(sampler, MetropolisSampler)
-    if is_exact and scheduler is not None and sampler.param_groups[0]["warmup"]:
+    if scheduler is not None and sampler.adapts_lr:
         raise ValueError("The warm-up and the scheduler would both set lr: pass warmup=0.")
     if prior is not None:
         make_way_for_prior(sampler, extra)
         if gibbs:
             prior = move_gaussians(prior, sampler, centred=gibbs is True)
-        if prior is not None and not is_exact:
+        if prior is not None and not sampler.rejects_moves:
             refuse_bounds(prior, sampler)
     if gibbs_every is None:
-        gibbs_every = 1 if is_exact else _MINIBATCHES_TO_A_GIBBS_STEP
+        gibbs_every = 1 if sampler.closure_kind == "whole_data" else _MINIBATCHES_TO_A_GIBBS_STEP
     elif not gibbs:
         raise ValueError("gibbs_every does nothing without gibbs=True.")
     step = _gibbs(gibbs, sampler, likelihood) if gibbs else None

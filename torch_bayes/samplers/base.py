@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, overload
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from ..checks import as_count, as_seed
 from ..distributed import shards
 from ..distributed.ranks import Ranks, has_peers, ranks_holding
 from ..priors.padding import row_of
-from . import agreement, groups
+from . import agreement, groups, working
 from .groups import Group
 from .lookout import Lookout
 from .padding import Gradients, Padding
@@ -34,6 +34,10 @@ class Sampler(torch.optim.Optimizer):
     Everything that a sampler knows is in its ``param_groups`` and ``state``, so checkpoints,
     ``deepcopy`` and pickle all resume bit for bit.
 
+    A subclass has a ``step`` of its own, and declares what it keeps and needs by overriding the
+    members from ``buffer_names`` to ``lr_factors``. The rest of the library goes by those, and
+    not by its class. For one gradient a step, ``tb.MinibatchSampler`` leaves less to write.
+
     Args:
         params: Parameters, or groups of them, as for any optimizer.
         defaults: The settings of groups that do not give their own; see ``SGLD``.
@@ -46,6 +50,30 @@ class Sampler(torch.optim.Optimizer):
 
     #: The tensors, shaped like the parameter, that the algorithm keeps in each parameter's state.
     buffer_names: ClassVar[tuple[str, ...]] = ()
+    #: The buffer whose elements have the variance T in a right chain: its kinetic temperature.
+    momentum_name: ClassVar[str | None] = None
+    #: What the closure of ``step`` gives. "minibatch": the mean loss of any batch, and it may be
+    #: left out if the gradients are in place. "whole_data": the mean loss of all the data, as often
+    #: as it is called. "per_example": each example's loss. "rows": the losses of rows that it is
+    #: given.
+    closure_kind: ClassVar[Literal["minibatch", "whole_data", "per_example", "rows"]] = "minibatch"
+    #: Whether the closure must call ``backward``.
+    uses_gradients: ClassVar[bool] = True
+    #: Whether an acceptance test may undo a move, as it would one that leaves the prior's support.
+    rejects_moves: bool = False
+    #: Whether it samples at temperature 0 while a group's "exploring" is set, for cyclical steps.
+    can_explore: ClassVar[bool] = False
+    #: Whether it applies the prior in either spelling. If not, its signature tells which it reads.
+    reads_either_prior: ClassVar[bool] = False
+    #: Whether the integrator's step, and so ``draw_weight``, is √lr, as with momentum, and not lr.
+    has_inertia: ClassVar[bool] = False
+    #: What minibatch noise does. "heats": what it does in SGD with the group's lr and "momentum",
+    #: and ``lr_factors``. "absorbed": thermostats take it up. None: neither is known.
+    minibatch_noise: ClassVar[Literal["heats", "absorbed"] | None] = None
+    #: For the library's own use: the loop that can do without the ``step`` of the declaring class.
+    fast_loop: ClassVar[Literal["planned", "requests"] | None] = None
+    #: Settings that a group leaves out at their default, as stored runs from before them do.
+    _optional_settings: ClassVar[frozenset[str]] = frozenset()
     _holds_padding = False  # Whether ``step`` sees to the padding rows.
     # These belong to this process, and so are in no checkpoint: one resumes on other ranks too.
     _spread: _Spread | None = None
@@ -66,6 +94,42 @@ class Sampler(torch.optim.Optimizer):
         own = {param for group in self.param_groups for param in group["params"]}
         padding = self.padding_rows.among(own)
         return super().__getstate__() | ({"padding_rows": padding} if padding.rows else {})
+
+    @property
+    def adapting_steps(self) -> int:
+        """The first steps, which adapt and give no draw. By default, the groups' "warmup"."""
+        return max(group.get("warmup", 0) for group in self.param_groups)
+
+    @property
+    def adapts_lr(self) -> bool:
+        """Whether it sets lr for itself, so that a scheduler must not."""
+        return False
+
+    @property
+    def evaluations_per_step(self) -> int:
+        """About how often a step evaluates the loss, which tells whether compiling pays."""
+        return 1
+
+    def copies_held(self, num_weights: int) -> int:
+        """The most memory that a step holds, in copies of the weights, less those and gradients."""
+        return len(self.buffer_names)
+
+    def lr_factors(self, param: Tensor) -> Tensor | None:
+        """A preconditioner: what multiplies lr for each element. None if that is not known yet."""
+        return param.new_ones(())
+
+    def keyed_noise(self, step: int, draw: int = 0) -> dict[Tensor, Tensor]:
+        """Standard normals for each parameter that is not frozen, in float32 or wider.
+
+        They depend on its group's seed and chain, its place in the groups, ``step`` and ``draw``
+        alone. A shard gets its part of the whole parameter's.
+        """
+        pairs = ((param, group) for group in self.param_groups for param in group["params"])
+        return {
+            param: working.noise_like(param, group, place, step, draw)
+            for place, (param, group) in enumerate(pairs)
+            if param.requires_grad
+        }
 
     @functools.cached_property
     def padding_rows(self) -> Padding:
@@ -248,7 +312,7 @@ class Sampler(torch.optim.Optimizer):
 
     def _setting_values(self) -> list[Any]:
         names = sorted(self.defaults.keys() - {"origin", "fused", "differentiable"})
-        return [group[name] for group in self.param_groups for name in names]
+        return [group.get(name) for group in self.param_groups for name in names]
 
     def _record_origin(self) -> None:
         """Before the first step, note a digest of the settings, weights and gradients.
@@ -275,6 +339,10 @@ class Sampler(torch.optim.Optimizer):
     def _has_own_buffers(self, names: set[str]) -> bool:
         return names == set(self.buffer_names)
 
+    def _keeps_a_matrix(self, group: Group) -> bool:
+        """Whether a buffer may have a row for each of its parameter's elements."""
+        return False
+
     def _matched_state(self, source: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Each parameter with a private copy of its saved state."""
         name = type(self).__name__
@@ -290,8 +358,9 @@ class Sampler(torch.optim.Optimizer):
                 f"The checkpoint's groups hold {saved_sizes} parameters, but this sampler's hold "
                 f"{sizes}. Build it on the same model, with the same groups."
             )
+        required = self.defaults.keys() - {"differentiable", *self._optional_settings}
         for group, saved_group in zip(self.param_groups, source["param_groups"], strict=True):
-            if missing := sorted(self.defaults.keys() - saved_group.keys() - {"differentiable"}):
+            if missing := sorted(required - saved_group.keys()):
                 raise ValueError(foreign.format(f"its groups lack {', '.join(missing)}"))
             if (other := saved_group.get("algorithm")) != self.defaults.get("algorithm"):
                 raise ValueError(foreign.format(f"it is from {other}"))
@@ -302,11 +371,8 @@ class Sampler(torch.optim.Optimizer):
                 tensors = {key: value for key, value in saved.items() if torch.is_tensor(value)}
                 if not self._has_own_buffers(kept := tensors.keys() - {"master"}):
                     raise ValueError(foreign.format(f"its buffers are {sorted(kept)}"))
+                is_dense = self._keeps_a_matrix(saved_group)
                 for tensor in tensors.values():
-                    # A dense matrix has a row for each of the parameter's elements.
-                    is_dense = (
-                        saved_group.get("mass") == "dense" or saved_group.get("fisher") == "full"
-                    )
                     if (tensor.shape[: param.ndim] if is_dense else tensor.shape) != param.shape:
                         raise ValueError(
                             f"The checkpoint is of another model: parameter {index} has shape "
@@ -315,3 +381,8 @@ class Sampler(torch.optim.Optimizer):
                 for key, tensor in tensors.items():
                     saved[key] = shards.placed_like(tensor.to(param.device, copy=True), param)
                 yield param, saved
+
+
+def declarer(sampler: Sampler, name: str) -> type[Sampler]:
+    """The class from which the sampler has that member."""
+    return next(kind for kind in type(sampler).__mro__ if name in vars(kind))

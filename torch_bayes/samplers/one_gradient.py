@@ -1,24 +1,28 @@
 """What samplers that take one gradient a step share, whether their update is fused or plain."""
 
+import math
 import warnings
-from collections.abc import Callable
-from typing import Any, Self, overload
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, overload
 
 import torch
 from torch import Tensor
 
-from . import groups
+from ..checks import divergence_message
+from . import groups, working
 from .base import Loss, Sampler
 from .scaler import refuse_scaled_closure
-
-# The state that has its parameter's shape, and the value at which each buffer starts.
-_STARTS = {"momentum": 0.0, "friction": 0.0, "square_average": 1.0}
-_SHAPED = (*_STARTS, "master")
 
 
 class OneGradientSampler(Sampler):
     """Its ``step`` calls any closure, and leaves the rest to ``_advance``."""
 
+    buffer_names: ClassVar[tuple[str, ...]] = ()
+    #: The value at which a buffer starts, if that is not 0.
+    buffer_starts: ClassVar[Mapping[str, float]] = {}
+    can_explore = True
+    reads_either_prior = True
+    minibatch_noise = "heats"
     _holds_padding = True
 
     @property
@@ -33,7 +37,10 @@ class OneGradientSampler(Sampler):
         """``draw_weight`` after that step, if it is taken with the present settings."""
         if any(group.get("exploring") for group in self.param_groups):
             return 0.0
-        return max(map(groups.learning_rate, self.param_groups))
+        if "warmup" in self.defaults and step <= self.adapting_steps:
+            return 0.0
+        lr = max(map(groups.learning_rate, self.param_groups))
+        return math.sqrt(lr) if self.has_inertia else lr
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -69,15 +76,26 @@ class OneGradientSampler(Sampler):
     def _advance(self) -> None:
         raise NotImplementedError
 
+    def _end_step(self, states: list[dict[str, Any]], step: int | Tensor, is_finite: bool) -> None:
+        self.note_phase()
+        for state in states:
+            state["step"] = step
+        if is_finite:
+            for state in self.state.values():
+                state.pop("diverged_at", None)
+        elif self.diverged_at is None:
+            states[0]["diverged_at"] = int(step)
+            warnings.warn(divergence_message(int(step)), RuntimeWarning, stacklevel=5)
+
     def _state_of(self, param: Tensor) -> dict[str, Any]:
         state = self.state[param]
         state.setdefault("step", 0)
         for name in self.buffer_names:
             if name not in state:
-                state[name] = _working_copy(param).fill_(_STARTS[name])
+                state[name] = working.copy_of(param).fill_(self.buffer_starts.get(name, 0.0))
         # Even at lr = 0: a distributed checkpoint restores only the state that such a step makes.
         if param.itemsize < 4 and "master" not in state:
-            state["master"] = _working_copy(param)
+            state["master"] = working.copy_of(param)
         return state
 
     def _note_missing_gradient(self, param: Tensor) -> None:
@@ -90,28 +108,3 @@ class OneGradientSampler(Sampler):
                 "narrow. Call zero_grad(set_to_none=False), or set its requires_grad to False.",
                 stacklevel=6,
             )
-
-
-def _working_type(param: Tensor) -> torch.dtype:
-    return torch.float64 if param.dtype == torch.float64 else torch.float32
-
-
-def _working_copy(param: Tensor) -> Tensor:
-    layout = torch.contiguous_format
-    return param.detach().to(_working_type(param), copy=True, memory_format=layout)
-
-
-def _conform(state: dict[str, Any], param: Tensor) -> None:
-    """Let the state follow a parameter that has been cast or moved."""
-    for name in _SHAPED:
-        if name in state:
-            _check_shape(state[name], param)
-            state[name] = state[name].to(param.device, _working_type(param)).contiguous()
-
-
-def _check_shape(tensor: Tensor, param: Tensor) -> None:
-    if tensor.shape != param.shape:
-        raise ValueError(
-            f"A parameter has shape {tuple(param.shape)}, but its gradient or momentum has "
-            f"{tuple(tensor.shape)}. Build a new sampler after resizing a parameter."
-        )

@@ -1,5 +1,8 @@
 """Preconditioned stochastic gradient Langevin dynamics."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -44,6 +47,7 @@ class PSGLD(StochasticGradientSampler):
     """
 
     buffer_names = ("square_average",)
+    buffer_starts: ClassVar[Mapping[str, float]] = {"square_average": 1.0}
 
     def __init__(
         self,
@@ -73,9 +77,8 @@ class PSGLD(StochasticGradientSampler):
         [group] = (g for g in self.param_groups if any(param is own for own in g["params"]))
         return 1 / (group["eps"] + self.state[param]["square_average"].sqrt())
 
-    def weight_at(self, step: int) -> float:
-        is_adapting = any(step <= group["warmup"] for group in self.param_groups)
-        return 0.0 if is_adapting else super().weight_at(step)
+    def lr_factors(self, param: Tensor) -> Tensor | None:
+        return self.preconditioner(param) if param in self.state else None
 
     def _checked_settings(self, group: Group) -> Group:
         return super()._checked_settings(group) | _own_settings(group)

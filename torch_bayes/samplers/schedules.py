@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..checks import as_count, as_real
-from .stochastic_gradient import StochasticGradientSampler
 
 
 class PolynomialDecay(LRScheduler):
@@ -67,7 +66,7 @@ class CyclicalSteps(LRScheduler):
     The first cycle explores from the moment that this is built, in ``SequentialLR`` too.
 
     Args:
-        optimizer: ``tb.SGLD``, ``tb.SGHMC``, ``tb.PSGLD`` or ``tb.SGNHT``.
+        optimizer: A sampler that ``can_explore``, such as ``tb.SGLD`` or ``tb.SGHMC``.
         period: The steps in a cycle. Step the scheduler after each step of the sampler.
         exploration: The share of each cycle that explores, in [0, 1).
         last_epoch: As for any torch scheduler.
@@ -91,7 +90,7 @@ class CyclicalSteps(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, period: int, exploration: float = 0.5, last_epoch: int = -1
     ) -> None:
-        if not isinstance(optimizer, StochasticGradientSampler):
+        if not getattr(optimizer, "can_explore", False):
             raise TypeError(
                 f"{type(optimizer).__name__} cannot explore at temperature 0: use tb.SGLD, "
                 "tb.SGHMC, tb.PSGLD or tb.SGNHT."

@@ -52,6 +52,8 @@ class SGFS(Sampler):
     """
 
     buffer_names = ("covariance",)
+    closure_kind = "per_example"
+    reads_either_prior = True
     _holds_padding = True
 
     def __init__(
@@ -77,6 +79,10 @@ class SGFS(Sampler):
     def draw_weight(self) -> float:
         """The step, lr (the largest, if groups differ)."""
         return max(map(groups.learning_rate, self.param_groups))
+
+    def copies_held(self, num_weights: int) -> int:
+        """Without the examples' gradients, whose number is the closure's to choose."""
+        return _MATRICES * (2 * num_weights if self._keeps_a_matrix(self.param_groups[0]) else 1)
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Any:  # type: ignore[override]
         """Take one step, and return the examples' losses. A step at lr = 0 is not counted."""
@@ -206,6 +212,9 @@ class SGFS(Sampler):
         if settings["lr"] > 1:
             raise ValueError(f"lr must be at most 1, SGFS's largest step, but is {group['lr']}.")
         return settings
+
+    def _keeps_a_matrix(self, group: Group) -> bool:
+        return group["fisher"] == "full"
 
     def _checked_fisher(self) -> bool:
         """Whether it is the full one."""

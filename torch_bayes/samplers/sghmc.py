@@ -45,6 +45,8 @@ class SGHMC(StochasticGradientSampler):
     """
 
     buffer_names: ClassVar[tuple[str, ...]] = ("momentum",)
+    momentum_name: ClassVar[str | None] = "momentum"
+    has_inertia = True
 
     def __init__(
         self,
@@ -67,9 +69,6 @@ class SGHMC(StochasticGradientSampler):
         super().__init__(
             params, defaults | {"momentum": momentum, "bounds": bounds, "fused": fused}
         )
-
-    def weight_at(self, step: int) -> float:
-        return math.sqrt(super().weight_at(step))  # As h is.
 
     def _checked_settings(self, group: Group) -> Group:
         return super()._checked_settings(group) | {"momentum": self._momentum(group)}

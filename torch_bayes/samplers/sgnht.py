@@ -45,6 +45,8 @@ class SGNHT(SGHMC):
     """
 
     buffer_names = ("momentum", "friction")
+    momentum_name = None  # The thermostat holds p's temperature by design, so it tells nothing.
+    minibatch_noise = "absorbed"
 
     def _momentum(self, group: Group) -> float:
         if (momentum := super()._momentum(group)) < _LEAST_MOMENTUM:

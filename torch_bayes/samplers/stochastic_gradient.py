@@ -1,7 +1,6 @@
 """The step that stochastic-gradient samplers share: gather tensors, and hand them to a kernel."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import divergence_message
 from ..distributed import shards
 from ..kernels import Coefficient, Rule, Update, UpdateKernel, choose_kernel, reference, stream_key
-from . import bounds, groups
+from . import bounds, groups, working
 from .groups import Group
-from .one_gradient import _SHAPED, OneGradientSampler, _check_shape, _conform, _working_type
+from .one_gradient import OneGradientSampler
+
+# The state that kernels read, which has its parameter's shape.
+_SHAPED = ("momentum", "friction", "square_average", "master")
 
 
 def sqrt(value: Coefficient) -> Coefficient:
@@ -31,6 +32,8 @@ class _Move(NamedTuple):
 
 class StochasticGradientSampler(OneGradientSampler):
     """A sampler whose step is one kernel update, with coefficients given by ``_rule``."""
+
+    fast_loop = "planned"
 
     def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         raise NotImplementedError
@@ -86,16 +89,7 @@ class StochasticGradientSampler(OneGradientSampler):
         self._meet_ranks(with_gradients=True)
         step = self._count_step(count_on, moves[0].param.is_cuda)
         self._look(self._gradients)
-        finite = self._apply(moves, step)
-        self.note_phase()
-        for move in moves:
-            move.state["step"] = step
-        if finite:
-            for state in self.state.values():
-                state.pop("diverged_at", None)
-        elif self.diverged_at is None:
-            moves[0].state["diverged_at"] = int(step)
-            warnings.warn(divergence_message(int(step)), RuntimeWarning, stacklevel=4)
+        self._end_step([move.state for move in moves], step, self._apply(moves, step))
 
     def _count_step(self, device: torch.device | None, is_cuda: bool) -> int | Tensor:
         """This step's number. It lives on the device if lr does, so that a CUDA graph counts on."""
@@ -159,7 +153,7 @@ def _update_of(
     assert param.grad is not None
     grad, start, kept = param.grad, 0, state
     if shards.is_sharded(param):
-        _conform(state, param)
+        working.conform(state, _SHAPED, param)
         kept = {name: shards.local(t) for name, t in state.items() if name in _SHAPED}
         if isinstance(decay, Tensor):
             decay = shards.local(shards.placed_like(decay.expand(param.shape), param))
@@ -175,8 +169,8 @@ def _update_of(
         )
 
     with torch.no_grad():
-        _conform(kept, param)
-        _check_shape(grad, param)
+        working.conform(kept, _SHAPED, param)
+        working.check_shape(grad, param)
         position = reference.follow(kept["master"], param) if is_16_bit else param.contiguous()
         grad = grad.to_dense().to(position)
         if isinstance(decay, Tensor):
@@ -195,7 +189,7 @@ def _is_ready(param: Tensor, grad: Tensor, state: dict[str, Any]) -> bool:
     Kernels work on raw memory, and the model may have been cast, moved or resized at any time.
     """
     device, shape = param.device, param.shape
-    buffers = [(state[name], _working_type(param)) for name in _SHAPED if name in state]
+    buffers = [(state[name], working.type_of(param)) for name in _SHAPED if name in state]
     for other, dtype in ((grad, param.dtype), *buffers):
         if other.dtype is not dtype or other.device != device or other.shape != shape:
             return False

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import random
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,12 +24,14 @@ from .requests import Asking, answered
 from .starting import Member
 from .target import Point, Target
 from .transition import Start, Transition
-from .warmup import KnownMetric, Warmup, checked_mass
+from .warmup import KnownMetric, Warmup, check_dense_fits, checked_mass
 
 _PER_GROUP = {"lr", "weight_decay", "prior_precision", "seed", "chain", "origin", "differentiable"}
 # These come and go as the chain runs: in each parameter's state, and in the first group.
 _BUFFERS = ("inverse_mass", "mean", "spread", "momentum")
 _RECORDS = ("totals", "transition", "averaging", "shares_read")
+# What a transition holds at once, with its warm-up and its copies in a batch of chains.
+_VECTORS, _MATRICES = 24, 12
 
 
 class MetropolisSampler(Sampler):
@@ -39,7 +41,11 @@ class MetropolisSampler(Sampler):
     the parameters' shapes in their state, since every kind of checkpoint keeps those two.
     """
 
-    uses_gradients: ClassVar[bool] = True
+    buffer_names = _BUFFERS
+    closure_kind = "whole_data"
+    rejects_moves = True
+    reads_either_prior = True
+    fast_loop = "requests"
     #: The last step's parameters and its result. No checkpoint needs it.
     _cached: tuple[list[Tensor], Point] | None = None
     #: The steps in a row that began with another loss than the last one ended with.
@@ -51,6 +57,16 @@ class MetropolisSampler(Sampler):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults | {"algorithm": type(self).__name__})
+
+    @property
+    def adapts_lr(self) -> bool:
+        return self.adapting_steps > 0
+
+    def copies_held(self, num_weights: int) -> int:
+        if not self._keeps_a_matrix(self.param_groups[0]):
+            return _VECTORS
+        check_dense_fits(num_weights)
+        return _VECTORS + _MATRICES * num_weights
 
     @property
     def warming_up(self) -> bool:
@@ -268,6 +284,9 @@ class MetropolisSampler(Sampler):
 
     def _has_own_buffers(self, names: set[str]) -> bool:
         return names <= set(_BUFFERS)
+
+    def _keeps_a_matrix(self, group: Group) -> bool:
+        return group["mass"] == "dense"
 
     def _recorded(self, name: str) -> list[Any]:
         if name not in self.param_groups[0]:

@@ -82,6 +82,10 @@ class HMC(HamiltonianSampler):
         defaults |= {"num_leapfrog": num_leapfrog, "jitter": jitter, "persistence": persistence}
         super().__init__(params, defaults)
 
+    @property
+    def evaluations_per_step(self) -> int:
+        return self.param_groups[0]["num_leapfrog"]
+
     def _checked_settings(self, group: Group) -> Group:
         own: Group = {name: as_real(name, group[name]) for name in ("jitter", "persistence")}
         for name, value in own.items():

@@ -14,6 +14,9 @@ from .requests import Asking, Trajectory
 from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of
 
+_USUAL_STEPS = 100  # A low guess for a network.
+_VECTORS_A_DOUBLING = 8
+
 
 class NUTS(HamiltonianSampler):
     """``HMC`` that finds each trajectory's length for itself.
@@ -63,6 +66,14 @@ class NUTS(HamiltonianSampler):
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         super().__init__(params, defaults | {"max_depth": max_depth})
+
+    @property
+    def evaluations_per_step(self) -> int:
+        return min(_USUAL_STEPS, 2 ** self.param_groups[0]["max_depth"])
+
+    def copies_held(self, num_weights: int) -> int:
+        doublings = self.param_groups[0]["max_depth"]
+        return super().copies_held(num_weights) + _VECTORS_A_DOUBLING * doublings
 
     def _checked_settings(self, group: Group) -> Group:
         depth = as_count("max_depth", group["max_depth"], least=1)

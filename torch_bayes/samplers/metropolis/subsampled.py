@@ -52,6 +52,7 @@ class SubsampledMetropolis(MetropolisSampler):
     (2014), "Towards scaling up Markov chain Monte Carlo".
     """
 
+    closure_kind = "rows"
     uses_gradients = False
 
     def __init__(
