@@ -3,6 +3,7 @@
 from .base import Sampler
 from .gibbs import Gibbs
 from .metropolis import HMC, MALA, NUTS, RandomWalk, SubsampledMetropolis, Transition
+from .minibatch import MinibatchSampler, Move
 from .psgld import PSGLD
 from .schedules import CyclicalSteps, PolynomialDecay
 from .scores import per_example_closure
@@ -22,6 +23,8 @@ __all__ = [
     "SGNHT",
     "CyclicalSteps",
     "Gibbs",
+    "MinibatchSampler",
+    "Move",
     "PolynomialDecay",
     "RandomWalk",
     "Sampler",
