@@ -15,7 +15,8 @@ from torch_bayes.recipes import cli
 SAMPLERS = [
     member
     for member in map(vars(tb).get, tb.__all__)
-    if isinstance(member, type) and issubclass(member, tb.Sampler) and member is not tb.Sampler
+    if isinstance(member, type) and issubclass(member, tb.Sampler)
+    if member not in (tb.Sampler, tb.MinibatchSampler)
 ]
 """Every exported sampler, so that a new one is under the contract test at once."""
 

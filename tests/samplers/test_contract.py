@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from own_samplers import LeimkuhlerMatthews
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
@@ -25,7 +26,7 @@ VARIANTS = [
     pytest.param(
         (sampler, options), id="-".join([sampler.__name__, *options]).replace("fused", "plain")
     )
-    for sampler in SAMPLERS
+    for sampler in [*SAMPLERS, LeimkuhlerMatthews]
     for options in ({}, {"fused": False})
     if options.keys() <= inspect.signature(sampler).parameters.keys()
 ]
