@@ -16,6 +16,7 @@ from ..data.batches import Batch
 from ..samplers import groups
 from ..samplers.metropolis import starting
 from ..samplers.metropolis.base import MetropolisSampler
+from ..samplers.metropolis.integrator import LEAPFROG
 from ..samplers.metropolis.metric import Metric
 from ..samplers.metropolis.requests import Asking, Request, Trajectory, Visit
 from ..samplers.metropolis.target import Point, Target
@@ -140,7 +141,9 @@ class ExactChains(Chains):
         if self.samplers[chain].uses_gradients:
             zero, is_dense = position * 0, self.samplers[chain].param_groups[0]["mass"] == "dense"
             still = Metric(zero.diag() if is_dense else zero)
-            point, _ = yield Trajectory(target, still, Point(position, 0, zero), zero, 0.0)
+            shares = getattr(self.samplers[chain], "integrator_shares", LEAPFROG)
+            start = Point(position, 0, zero)
+            point, _ = yield Trajectory(target, still, start, zero, 0.0, 1, shares)
         else:
             point = yield Visit(target, position)
         if not math.isfinite(point.loss) or not (point.grad is None or point.grad.isfinite().all()):

@@ -12,7 +12,7 @@ from ..compiling.objective import Objective
 from ..compiling.replay import Replay
 from ..compiling.tracing import Function, Level, fall_back, fastest, over_chains
 from ..data.batches import Batch
-from ..samplers.metropolis.integrator import leapfrog
+from ..samplers.metropolis.integrator import Shares, gradients_in, integrate
 from ..samplers.metropolis.metric import Metric
 from ..samplers.metropolis.requests import Request, Trajectory, Visit
 from ..samplers.metropolis.target import Point, Potential
@@ -60,8 +60,9 @@ class Trajectories:
             answers = self._follow(cast(list[Trajectory], rows))
         if answers is None:
             return {chain: request.answer() for chain, request in requests.items()}
+        each = 1 if isinstance(first, Visit) else gradients_in(first.shares)
         for request in requests.values():
-            request.target.evaluations += request.steps
+            request.target.evaluations += each * request.steps
         return {chain: answers[chain] for chain in requests}
 
     def _visit(self, rows: list[Visit]) -> list[Any] | None:
@@ -92,8 +93,10 @@ class Trajectories:
         calls: list[Function] = []
         for steps, count in ((_STRIDE, strides), (1, rest)):
             if count:
-                some_steps = functools.partial(self._steps, steps, first.target.num_data)
-                if (function := self._function(some_steps, inputs, steps)) is None:
+                some_steps = functools.partial(
+                    self._steps, steps, first.shares, first.target.num_data
+                )
+                if (function := self._function(some_steps, inputs, (steps, first.shares))) is None:
                     return None
                 calls += [function] * count
 
@@ -103,7 +106,7 @@ class Trajectories:
                 *state, loss = call(*state, *fixed)
             return [*state, loss]
 
-        if (results := self._run(trajectory, inputs, first.steps)) is None:
+        if (results := self._run(trajectory, inputs, (first.steps, first.shares))) is None:
             return None
         *vectors, losses = (result.to(first.momentum.device) for result in results)
         return [
@@ -112,13 +115,13 @@ class Trajectories:
         ]
 
     def _steps(
-        self, count: int, num_data: int, buffers: Snapshot, *tensors: Tensor
+        self, count: int, shares: Shares, num_data: int, buffers: Snapshot, *tensors: Tensor
     ) -> list[Tensor]:
         position, grad, momentum, root, precisions, length = tensors
         potential = _Batched(functools.partial(self._evaluate, buffers), precisions, num_data)
         end, metric = Point(position, math.nan, grad), Metric(length * root)
         for _ in range(count):
-            end, momentum = leapfrog(potential, metric, end, momentum, 1.0)
+            end, momentum = integrate(potential, metric, end, momentum, 1.0, 1, shares)
         return [end.position, cast(Tensor, end.grad), momentum, cast(Tensor, end.loss)]
 
     def _evaluate(self, buffers: Snapshot, position: Tensor) -> Point:
@@ -133,7 +136,7 @@ class Trajectories:
         return {name: part.view(like.shape).to(like.dtype) for (name, like), part in pairs}
 
     def _function(
-        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: str | int
+        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: Any
     ) -> Function | None:
         """``one`` for all chains, as fast as the model allows; None if they must go in turn."""
         if kind not in self._functions:

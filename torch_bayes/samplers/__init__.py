@@ -2,7 +2,7 @@
 
 from .base import Sampler
 from .gibbs import Gibbs
-from .metropolis import HMC, MALA, NUTS, RandomWalk, SubsampledMetropolis, Transition
+from .metropolis import HMC, MALA, NUTS, Integrator, RandomWalk, SubsampledMetropolis, Transition
 from .minibatch import MinibatchSampler, Move
 from .psgld import PSGLD
 from .schedules import CyclicalSteps, PolynomialDecay
@@ -23,6 +23,7 @@ __all__ = [
     "SGNHT",
     "CyclicalSteps",
     "Gibbs",
+    "Integrator",
     "MinibatchSampler",
     "Move",
     "PolynomialDecay",

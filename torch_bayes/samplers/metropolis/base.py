@@ -269,17 +269,17 @@ class MetropolisSampler(Sampler):
 
     def _shared_settings(self) -> Group:
         """The settings as they are now. One test decides for all groups, so they must agree."""
-        names = sorted(self.defaults.keys() - _PER_GROUP)
-        given = [[group[name] for name in names] for group in self.param_groups]
+        names = sorted((self.defaults.keys() | self._optional_settings) - _PER_GROUP)
+        given = [[group.get(name) for name in names] for group in self.param_groups]
         if self._settings is None or self._settings[0] != given:
             first, *others = (g | self._checked_settings(g | {"lr": 0}) for g in self.param_groups)
             for name in names:
-                if any(other[name] != first[name] for other in others):
+                if any(other.get(name) != first.get(name) for other in others):
                     raise ValueError(
                         f"The groups differ in {name}, but {type(self).__name__} moves them as "
                         "one. Only lr and the prior may differ."
                     )
-            self._settings = copy.deepcopy(given), {name: first[name] for name in names}
+            self._settings = copy.deepcopy(given), {name: first.get(name) for name in names}
         return self._settings[1]
 
     def _has_own_buffers(self, names: set[str]) -> bool:

@@ -9,15 +9,37 @@ from torch.optim.optimizer import ParamsT
 from ...checks import as_count, as_real
 from ..groups import REQUIRED, Group, common_settings
 from .base import MetropolisSampler
+from .integrator import LEAPFROG, Integrator, Shares, gradients_in, shares_of
 from .requests import Asking, Trajectory
 from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of, metropolis_test
 
 
 class HamiltonianSampler(MetropolisSampler):
+    _optional_settings = frozenset({"integrator"})
+
+    def __init__(self, params: ParamsT, defaults: Group, integrator: str | Integrator) -> None:
+        shares = shares_of(integrator)
+        super().__init__(params, defaults | ({} if shares == LEAPFROG else {"integrator": shares}))
+
+    @property
+    def evaluations_per_step(self) -> int:
+        return gradients_in(self.integrator_shares)
+
+    @property
+    def integrator_shares(self) -> Shares:
+        """The integrator: the shares of a step that kick, drift, kick, …, and kick."""
+        return self._shared_settings()["integrator"] or LEAPFROG
+
+    def _checked_settings(self, group: Group) -> Group:
+        given = group.get("integrator")
+        own = {} if given is None else {"integrator": shares_of(given)}
+        return super()._checked_settings(group) | own
+
     def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
         target, metric, point, step, momentum, _ = start
-        energy = target.energy(*(yield Trajectory(target, metric, point, momentum, step)))
+        request = Trajectory(target, metric, point, momentum, step, 1, self.integrator_shares)
+        energy = target.energy(*(yield request))
         return acceptance_of(energy - target.energy(point, momentum))
 
 
@@ -41,6 +63,8 @@ class HMC(HamiltonianSampler):
         mass: ``"diagonal"``, ``"dense"`` (up to 2,000 parameters), or ``"unit"`` to adapt ε alone.
         jitter: Each trajectory's ε is uniform within this share of ``lr``, so none is periodic.
         persistence: a in p ← a·p + √(1 − a²)·noise. 0 draws a fresh momentum each time.
+        integrator: ``"leapfrog"``, as above; ``"minimal_norm"``, which takes two gradients a step
+            for a far smaller energy error; or a ``tb.Integrator`` of your own.
 
     Example:
         >>> theta = torch.zeros(1, requires_grad=True)
@@ -74,17 +98,18 @@ class HMC(HamiltonianSampler):
         mass: str = "diagonal",
         jitter: float = 0.25,
         persistence: float = 0.0,
+        integrator: str | Integrator = "leapfrog",
     ) -> None:
         defaults = common_settings(
             lr, num_data, weight_decay, prior_precision, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         defaults |= {"num_leapfrog": num_leapfrog, "jitter": jitter, "persistence": persistence}
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, integrator)
 
     @property
     def evaluations_per_step(self) -> int:
-        return self.param_groups[0]["num_leapfrog"]
+        return self.param_groups[0]["num_leapfrog"] * super().evaluations_per_step
 
     def _checked_settings(self, group: Group) -> Group:
         own: Group = {name: as_real(name, group[name]) for name in ("jitter", "persistence")}
@@ -103,7 +128,9 @@ class HMC(HamiltonianSampler):
         step *= 1 + settings["jitter"] * (2 * uniforms.random() - 1)
 
         steps = settings["num_leapfrog"]
-        end, final = yield Trajectory(target, metric, point, momentum, step, steps)
+        end, final = yield Trajectory(
+            target, metric, point, momentum, step, steps, self.integrator_shares
+        )
         energy = target.energy(point, momentum)
         result = metropolis_test(start, energy, target.energy(end, final) - energy, DIVERGENCE)
         if kept:  # A rejection must turn the momentum round, or the chain would drift.

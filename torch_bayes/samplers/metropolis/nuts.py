@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from ...checks import as_count
 from ..groups import REQUIRED, Group, common_settings
 from .hmc import HamiltonianSampler
+from .integrator import Integrator, Shares
 from .requests import Asking, Trajectory
 from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of
@@ -27,7 +28,7 @@ class NUTS(HamiltonianSampler):
 
     Args:
         params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, warmup,
-            target_acceptance, mass: As for ``HMC``.
+            target_acceptance, mass, integrator: As for ``HMC``.
         max_depth: A trajectory has at most 2^max_depth − 1 steps.
 
     Example:
@@ -60,16 +61,18 @@ class NUTS(HamiltonianSampler):
         target_acceptance: float = 0.8,
         mass: str = "diagonal",
         max_depth: int = 10,
+        integrator: str | Integrator = "leapfrog",
     ) -> None:
         defaults = common_settings(
             lr, num_data, weight_decay, prior_precision, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
-        super().__init__(params, defaults | {"max_depth": max_depth})
+        super().__init__(params, defaults | {"max_depth": max_depth}, integrator)
 
     @property
     def evaluations_per_step(self) -> int:
-        return min(_USUAL_STEPS, 2 ** self.param_groups[0]["max_depth"])
+        steps = min(_USUAL_STEPS, 2 ** self.param_groups[0]["max_depth"])
+        return steps * super().evaluations_per_step
 
     def copies_held(self, num_weights: int) -> int:
         doublings = self.param_groups[0]["max_depth"]
@@ -80,7 +83,7 @@ class NUTS(HamiltonianSampler):
         return super()._checked_settings(group) | {"max_depth": depth}
 
     def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
-        return _Doubling(start).run(settings["max_depth"])
+        return _Doubling(start, self.integrator_shares).run(settings["max_depth"])
 
 
 class _Tree(NamedTuple):
@@ -95,7 +98,8 @@ class _Tree(NamedTuple):
 
 
 class _Doubling:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, shares: Shares) -> None:
+        self.shares = shares
         self.start, self.energy = start, start.target.energy(start.point, start.noise)
         self.steps, self.acceptance, self.largest_error = 0, 0.0, 0.0
 
@@ -132,7 +136,9 @@ class _Doubling:
         """2^depth steps on from a state; None if they diverge or turn back on themselves."""
         if depth == 0:
             target, metric = self.start.target, self.start.metric
-            point, momentum = yield Trajectory(target, metric, point, momentum, step)
+            point, momentum = yield Trajectory(
+                target, metric, point, momentum, step, 1, self.shares
+            )
             error = target.energy(point, momentum) - self.energy
             self.steps, self.acceptance = self.steps + 1, self.acceptance + acceptance_of(error)
             self.largest_error = max(self.largest_error, error, key=abs)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from .integrator import leapfrog
+from .integrator import LEAPFROG, Shares, integrate
 from .metric import Metric
 from .target import Point, Target
 
 
 class Trajectory(NamedTuple):
-    """Asks for ``leapfrog``'s end point and momentum."""
+    """Asks for ``integrate``'s end point and momentum."""
 
     target: Target
     metric: Metric
@@ -22,9 +22,10 @@ class Trajectory(NamedTuple):
     momentum: Tensor
     step: float
     steps: int = 1
+    shares: Shares = LEAPFROG
 
     def answer(self) -> tuple[Point, Tensor]:
-        return leapfrog(*self)
+        return integrate(*self)
 
 
 class Visit(NamedTuple):
