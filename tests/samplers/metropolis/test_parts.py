@@ -11,7 +11,7 @@ from torch import nn
 
 from targets import closure_of
 from torch_bayes.samplers.metropolis import adaptation, subsampled
-from torch_bayes.samplers.metropolis.integrator import leapfrog
+from torch_bayes.samplers.metropolis.integrator import integrate, shares_of
 from torch_bayes.samplers.metropolis.metric import Metric
 from torch_bayes.samplers.metropolis.requests import answered
 from torch_bayes.samplers.metropolis.target import Target
@@ -20,8 +20,13 @@ MASSES = {"diagonal": [0.5, 2.0], "dense": [[0.5, 0.3], [0.3, 2.0]]}
 STATE = torch.tensor([0.3, -0.8, 1.1, 0.4]).double()
 
 
+@pytest.fixture(params=["leapfrog", "minimal_norm"])
+def shares(request):
+    return shares_of(request.param)
+
+
 @pytest.fixture(params=MASSES)
-def flow(request):
+def flow(request, shares):
     """Maps (θ, u) to its end and the energy there, on a density that is not Gaussian."""
     theta = nn.Parameter(torch.zeros(2).double())
     closure = closure_of(
@@ -35,25 +40,25 @@ def flow(request):
     def run(state, step, count):
         point, momentum = target.evaluate(state[:2]), state[2:]
         if count:
-            point, momentum = leapfrog(target, metric, point, momentum, step, count)
+            point, momentum = integrate(target, metric, point, momentum, step, count, shares)
         return torch.cat([point.position, momentum]), target.energy(point, momentum)
 
     return run
 
 
-def test_leapfrog_is_reversible(flow):
+def test_an_integrator_is_reversible(flow):
     flip, (end, _) = torch.tensor([1, 1, -1, -1]), flow(STATE, 0.1, 20)
     assert (end - STATE).norm() > 0.5
     torch.testing.assert_close(flip * flow(flip * end, 0.1, 20)[0], STATE, rtol=0, atol=1e-12)
 
 
-def test_leapfrog_keeps_volume(flow):
+def test_an_integrator_keeps_volume(flow):
     nudges = 1e-6 * torch.eye(4).double()
     columns = [(flow(STATE + h, 0.2, 7)[0] - flow(STATE - h, 0.2, 7)[0]) / 2e-6 for h in nudges]
     assert torch.stack(columns).det().item() == pytest.approx(1, abs=1e-7)
 
 
-def test_leapfrogs_energy_error_is_of_second_order(flow):
+def test_an_integrators_energy_error_is_of_second_order(flow):
     coarse, fine = (flow(STATE, 1 / count, count)[1] - flow(STATE, 0, 0)[1] for count in (100, 200))
     assert coarse / fine == pytest.approx(4, rel=0.01)
 
