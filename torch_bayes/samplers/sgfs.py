@@ -17,6 +17,7 @@ from .groups import REQUIRED, Group, common_settings
 from .scaler import refuse_scaled_closure
 
 _MATRICES = 5  # That a step holds at once, in float64.
+_FISHERS = {"diag": "diagonal", "diagonal": "diagonal", "full": "full", "dense": "full"}
 
 
 class SGFS(Sampler):
@@ -36,8 +37,9 @@ class SGFS(Sampler):
         params: Parameters, or groups of them.
         lr: In (0, 1]; the paper's 1/(1 + a²). At 1 minibatches give all the noise, and the draws
             are right only for a Gaussian posterior of a model that fits. Towards 0 it is SGLD.
-        fisher: ``"diagonal"``, or ``"full"``, which takes 40·d² bytes and d³ operations a step for
-            d weights. Then groups may differ only in their prior.
+        fisher: ``"diag"`` (or ``"diagonal"``); or ``"full"`` (or ``"dense"``), which takes 40·d²
+            bytes and d³ operations a step for d weights. Then groups may differ only in their
+            prior.
         num_data, weight_decay, prior_precision, temperature, seed, chain: As for ``SGLD``.
 
     Example:
@@ -202,11 +204,9 @@ class SGFS(Sampler):
         return reference.follow(self.state[param]["master"], param)
 
     def _checked_settings(self, group: Group) -> Group:
-        if group["fisher"] not in ("diagonal", "full"):
-            raise ValueError(f'fisher must be "diagonal" or "full", but is {group["fisher"]!r}.')
         if any(map(shards.is_sharded, group.get("params", ()))):
             raise TypeError("SGFS cannot sample sharded parameters: use tb.PSGLD or tb.SGNHT.")
-        settings = super()._checked_settings(group)
+        settings = super()._checked_settings(group) | {"fisher": _fisher(group)}
         hint = "SGFS has no limit there: use an optimizer."
         as_real("temperature", group["temperature"], positive=True, hint=hint)
         if settings["lr"] > 1:
@@ -214,14 +214,15 @@ class SGFS(Sampler):
         return settings
 
     def _keeps_a_matrix(self, group: Group) -> bool:
-        return group["fisher"] == "full"
+        return _fisher(group) == "full"
 
     def _checked_fisher(self) -> bool:
         """Whether it is the full one."""
-        if all(group["fisher"] == "diagonal" for group in self.param_groups):
+        if all(_fisher(group) == "diagonal" for group in self.param_groups):
             return False
+        first, *others = (group | {"fisher": _fisher(group)} for group in self.param_groups)
         for name in ("fisher", "lr", "num_data", "temperature"):
-            if any(group[name] != self.param_groups[0][name] for group in self.param_groups):
+            if any(group[name] != first[name] for group in others):
                 raise ValueError(
                     f'With fisher="full" all groups move as one, but differ in {name}.'
                 )
@@ -230,6 +231,14 @@ class SGFS(Sampler):
         device = self.param_groups[0]["params"][0].device
         check_fits(_MATRICES * 8 * size**2, what, 'Use fisher="diagonal".', device)
         return True
+
+
+def _fisher(group: Group) -> str:
+    if not isinstance(given := group["fisher"], str) or given not in _FISHERS:
+        raise ValueError(
+            f'fisher must be "diag" (or "diagonal") or "full" (or "dense"), but is {given!r}.'
+        )
+    return _FISHERS[given]
 
 
 def _refuse_singular(is_singular: bool) -> None:

@@ -286,7 +286,7 @@ class MetropolisSampler(Sampler):
         return names <= set(_BUFFERS)
 
     def _keeps_a_matrix(self, group: Group) -> bool:
-        return group["mass"] == "dense"
+        return checked_mass(group["mass"], self.uses_gradients) == "dense"
 
     def _recorded(self, name: str) -> list[Any]:
         if name not in self.param_groups[0]:

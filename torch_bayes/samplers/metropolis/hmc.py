@@ -60,7 +60,8 @@ class HMC(HamiltonianSampler):
         num_leapfrog: Steps in a trajectory.
         warmup: Transitions that adapt ε and M, and are never collected. 0 keeps ``lr``.
         target_acceptance: What the warm-up aims for. A higher one gives a shorter step.
-        mass: ``"diagonal"``, ``"dense"`` (up to 2,000 parameters), or ``"unit"`` to adapt ε alone.
+        mass: ``"diag"`` (or ``"diagonal"``); ``"full"`` (or ``"dense"``), for up to 2,000
+            parameters; or ``"unit"`` to adapt ε alone.
         jitter: Each trajectory's ε is uniform within this share of ``lr``, so none is periodic.
         persistence: a in p ← a·p + √(1 − a²)·noise. 0 draws a fresh momentum each time.
         integrator: ``"leapfrog"``, as above; ``"minimal_norm"``, which takes two gradients a step

@@ -20,13 +20,16 @@ MOST_DENSE = 2000
 
 # In more dimensions a random walk moves too little in a window to tell the scales.
 _MOST_AUTO = 10
+# Groups hold the second spelling, as the digests of stored runs do.
+_MASSES = {"diag": "diagonal", "full": "dense"}
 
 
 def checked_mass(mass: object, uses_gradients: bool) -> str:
+    mass = _MASSES.get(mass, mass) if isinstance(mass, str) else mass
     if mass not in ("diagonal", "dense", "unit") and (uses_gradients or mass != "auto"):
         raise ValueError(
-            f'mass must be "diagonal", "dense", "unit", or for a random walk "auto", but '
-            f"is {mass!r}."
+            'mass must be "diag" (or "diagonal"), "full" (or "dense"), "unit", or for a random '
+            f'walk "auto", but is {mass!r}.'
         )
     return str(mass)
 
