@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..compiling.objective import Objective
 from ..data.batches import Batch, evaluating
@@ -130,3 +131,26 @@ class Chains:
             for group in samplers[-1].param_groups:
                 group["chain"] += chain
         return samplers
+
+
+class SeparateChains(Chains):
+    """Chains that each have a sampler of their own, and a scheduler if there is one."""
+
+    samplers: Sequence[Sampler]
+    schedulers: list[LRScheduler]
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "sampler": [sampler.state_dict() for sampler in self.samplers],
+            "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for sampler, saved in zip(self.samplers, state["sampler"], strict=True):
+            self._restore(sampler, saved)
+        for scheduler, saved in zip(self.schedulers, state["scheduler"], strict=True):
+            scheduler.load_state_dict(saved)
+
+    def _restore(self, sampler: Sampler, saved: dict[str, Any]) -> None:
+        sampler.load_state_dict(saved)

@@ -22,7 +22,7 @@ from ..samplers.metropolis.requests import Asking, Request, Trajectory, Visit
 from ..samplers.metropolis.target import Point, Target
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
-from .chains import Chains
+from .chains import SeparateChains
 from .hierarchy import NOISE, Hierarchy, Outputs
 from .template import Template
 from .trajectories import Trajectories
@@ -32,10 +32,11 @@ from .trajectories import Trajectories
 _MOST_ON_HOST = 100_000
 
 
-class ExactChains(Chains):
+class ExactChains(SeparateChains):
     """Each sampler keeps its own step length, mass, precisions and acceptance test."""
 
     most_steps = 10
+    samplers: Sequence[MetropolisSampler]
 
     def __init__(
         self,
@@ -74,18 +75,6 @@ class ExactChains(Chains):
             chain: Report(identity(s)[0], s.draw_weight, s.statistics, sampled_precisions(s))
             for chain, s in drawing.items()
         }
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "sampler": [sampler.state_dict() for sampler in self.samplers],
-            "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        saved = [*state["sampler"], *state["scheduler"]]
-        for part, own in zip([*self.samplers, *self.schedulers], saved, strict=True):
-            part.load_state_dict(own)  # type: ignore[attr-defined]
 
     def _take(self, count: int) -> None:
         if not self._points:

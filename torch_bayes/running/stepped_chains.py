@@ -20,12 +20,12 @@ from ..samplers import Sampler, groups
 from ..samplers.base import declarer
 from ..samples.collecting import Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
-from .chains import Chains
+from .chains import SeparateChains
 from .hierarchy import NOISE, Hierarchy, Outputs
 from .template import Template
 
 
-class SteppedChains(Chains):
+class SteppedChains(SeparateChains):
     """Each step is ``sampler.step(closure)``, with the gradients already in place."""
 
     def __init__(
@@ -63,24 +63,16 @@ class SteppedChains(Chains):
         self._lost.update(lost := super().diverged())
         return lost
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "sampler": [sampler.state_dict() for sampler in self.samplers],
-            "scheduler": [scheduler.state_dict() for scheduler in self.schedulers],
-        }
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for sampler, saved in zip(self.samplers, state["sampler"], strict=True):
-            is_plain = type(sampler).load_state_dict is Sampler.load_state_dict
-            if is_plain and declarer(sampler, "buffer_names") is Sampler:
-                # Ours would refuse the tensors of a state that it has not been told of.
-                torch.optim.Optimizer.load_state_dict(sampler, saved)
-            else:
-                sampler.load_state_dict(saved)
-        for scheduler, saved in zip(self.schedulers, state["scheduler"], strict=True):
-            scheduler.load_state_dict(saved)
         self.diverged()
+
+    def _restore(self, sampler: Sampler, saved: dict[str, Any]) -> None:
+        if declarer(sampler, "buffer_names") is declarer(sampler, "load_state_dict") is Sampler:
+            # Ours would refuse the tensors of a state that it has not been told of.
+            torch.optim.Optimizer.load_state_dict(sampler, saved)
+        else:
+            sampler.load_state_dict(saved)
 
     def _take(self, count: int) -> None:
         for block in self.minibatches.take(self.steps_taken, count):
