@@ -38,14 +38,31 @@ class Identity:
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
         """From the run of a checkpoint."""
+        changed = self._differences(saved)
+        # Chains that go through step() keep a sampler each, and the others one for all.
+        were_apart = isinstance(saved["chains"]["sampler"], list)
+        if were_apart != isinstance(self._settings["scheduler"], list) and "sampler" not in changed:
+            changed.append("the sampler's step hooks, or a step of its own")
+        return changed
+
+    def _differences(self, saved: dict[str, Any]) -> list[str]:
         rates = self._schedule.at(step := saved["chains"]["steps_taken"])
         if "rates" not in saved:
             return self._differences_in_format_1(saved, step)
-        changed = [name for name, own in self._digests.items() if own != saved["digests"][name]]
+        digests = self._digests | {"scheduler": digest(self._scheduler_as_in(saved))}
+        changed = [name for name, own in digests.items() if own != saved["digests"][name]]
         # A dataset with a random generator of its own gives other items at each reading.
         if self._items != saved["items"] and self._items == digest_of_items(self._data):
             changed.append("data")
         return list(dict.fromkeys(changed)) or self._scheduler_unless(rates, saved["rates"], step)
+
+    def _scheduler_as_in(self, saved: dict[str, Any]) -> Any:
+        """Its first state, held as that run held it: once, or for each of its chains."""
+        own, theirs = self._settings["scheduler"], saved["chains"]["sampler"]
+        states = own if isinstance(own, list) else [own] * (own is not None)
+        if isinstance(theirs, list):
+            return states if len(states) == len(theirs) else states[:1] * len(theirs)
+        return states[0] if states else None
 
     def _scheduler_unless(self, now: list[float], then: list[float], step: int) -> list[str]:
         if _are_close(now, then):
@@ -56,6 +73,7 @@ class Identity:
     def _differences_in_format_1(self, saved: dict[str, Any], step: int) -> list[str]:
         """It holds digests of a sample of the values, and the schedule's last rates alone."""
         own = self._settings | {"data": _outline_in_format_1(self._data)}
+        own["scheduler"] = self._scheduler_as_in(saved)
         if changed := [n for n in own if _digest_in_format_1(own[n]) != saved["digests"][n]]:
             return changed
         if not (rates := self._schedule.last_rates()):
