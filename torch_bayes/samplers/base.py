@@ -19,6 +19,8 @@ from .lookout import Lookout
 from .padding import Gradients, Padding
 
 Loss = TypeVar("Loss")
+ClosureKind = Literal["minibatch", "whole_data", "per_example", "rows"]
+MinibatchNoise = Literal["heats", "absorbed"] | None
 
 
 class _Spread(NamedTuple):
@@ -56,7 +58,7 @@ class Sampler(torch.optim.Optimizer):
     #: left out if the gradients are in place. "whole_data": the mean loss of all the data, as often
     #: as it is called. "per_example": each example's loss. "rows": the losses of rows that it is
     #: given.
-    closure_kind: ClassVar[Literal["minibatch", "whole_data", "per_example", "rows"]] = "minibatch"
+    closure_kind: ClassVar[ClosureKind] = "minibatch"
     #: Whether the closure must call ``backward``.
     uses_gradients: ClassVar[bool] = True
     #: Whether an acceptance test may undo a move, as it would one that leaves the prior's support.
@@ -69,7 +71,7 @@ class Sampler(torch.optim.Optimizer):
     has_inertia: ClassVar[bool] = False
     #: What minibatch noise does. "heats": what it does in SGD with the group's lr and "momentum",
     #: and ``lr_factors``. "absorbed": thermostats take it up. None: neither is known.
-    minibatch_noise: ClassVar[Literal["heats", "absorbed"] | None] = None
+    minibatch_noise: ClassVar[MinibatchNoise] = None
     #: For the library's own use: the loop that can do without the ``step`` of the declaring class.
     fast_loop: ClassVar[Literal["planned", "requests"] | None] = None
     #: Settings that a group leaves out at their default, as stored runs from before them do.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..checks import divergence_message
 from . import groups, working
-from .base import Loss, Sampler
+from .base import Loss, MinibatchNoise, Sampler
 from .scaler import refuse_scaled_closure
 
 
@@ -22,7 +22,7 @@ class OneGradientSampler(Sampler):
     buffer_starts: ClassVar[Mapping[str, float]] = {}
     can_explore = True
     reads_either_prior = True
-    minibatch_noise = "heats"
+    minibatch_noise: ClassVar[MinibatchNoise] = "heats"
     _holds_padding = True
 
     @property

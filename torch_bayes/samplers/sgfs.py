@@ -206,7 +206,7 @@ class SGFS(Sampler):
     def _checked_settings(self, group: Group) -> Group:
         if any(map(shards.is_sharded, group.get("params", ()))):
             raise TypeError("SGFS cannot sample sharded parameters: use tb.PSGLD or tb.SGNHT.")
-        settings = super()._checked_settings(group) | {"fisher": _fisher(group)}
+        settings: Group = super()._checked_settings(group) | {"fisher": _fisher(group)}
         hint = "SGFS has no limit there: use an optimizer."
         as_real("temperature", group["temperature"], positive=True, hint=hint)
         if settings["lr"] > 1:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import random
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ...distributed.ranks import Ranks
 from ...kernels import keyed_normals, stream_key
 from ...randomness import keyed_seed
 from .. import groups
-from ..base import Sampler
+from ..base import ClosureKind, Sampler
 from ..groups import Group
 from ..scaler import refuse_scaled_closure
 from . import health, starting
@@ -42,7 +42,7 @@ class MetropolisSampler(Sampler):
     """
 
     buffer_names = _BUFFERS
-    closure_kind = "whole_data"
+    closure_kind: ClassVar[ClosureKind] = "whole_data"
     rejects_moves = True
     reads_either_prior = True
     fast_loop = "requests"
