@@ -12,10 +12,12 @@ from ..checks import DivergenceError, as_real, check_fits, divergence_message
 from ..distributed import shards
 from ..kernels import keyed_normals, reference, stream_key
 from . import groups, scores
-from .base import Sampler, refuse_scaled_closure
+from .base import Sampler
 from .groups import REQUIRED, Group, common_settings
+from .scaler import refuse_scaled_closure
 
 _MATRICES = 5  # That a step holds at once, in float64.
+_FISHERS = {"diag": "diagonal", "diagonal": "diagonal", "full": "full", "dense": "full"}
 
 
 class SGFS(Sampler):
@@ -35,8 +37,9 @@ class SGFS(Sampler):
         params: Parameters, or groups of them.
         lr: In (0, 1]; the paper's 1/(1 + a²). At 1 minibatches give all the noise, and the draws
             are right only for a Gaussian posterior of a model that fits. Towards 0 it is SGLD.
-        fisher: ``"diagonal"``, or ``"full"``, which takes 40·d² bytes and d³ operations a step for
-            d weights. Then groups may differ only in their prior.
+        fisher: ``"diag"`` (or ``"diagonal"``); or ``"full"`` (or ``"dense"``), which takes 40·d²
+            bytes and d³ operations a step for d weights. Then groups may differ only in their
+            prior.
         num_data, weight_decay, prior_precision, temperature, seed, chain: As for ``SGLD``.
 
     Example:
@@ -51,6 +54,8 @@ class SGFS(Sampler):
     """
 
     buffer_names = ("covariance",)
+    closure_kind = "per_example"
+    reads_either_prior = True
     _holds_padding = True
 
     def __init__(
@@ -76,6 +81,10 @@ class SGFS(Sampler):
     def draw_weight(self) -> float:
         """The step, lr (the largest, if groups differ)."""
         return max(map(groups.learning_rate, self.param_groups))
+
+    def copies_held(self, num_weights: int) -> int:
+        """Without the examples' gradients, whose number is the closure's to choose."""
+        return _MATRICES * (2 * num_weights if self._keeps_a_matrix(self.param_groups[0]) else 1)
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Any:  # type: ignore[override]
         """Take one step, and return the examples' losses. A step at lr = 0 is not counted."""
@@ -195,23 +204,25 @@ class SGFS(Sampler):
         return reference.follow(self.state[param]["master"], param)
 
     def _checked_settings(self, group: Group) -> Group:
-        if group["fisher"] not in ("diagonal", "full"):
-            raise ValueError(f'fisher must be "diagonal" or "full", but is {group["fisher"]!r}.')
         if any(map(shards.is_sharded, group.get("params", ()))):
             raise TypeError("SGFS cannot sample sharded parameters: use tb.PSGLD or tb.SGNHT.")
-        settings = super()._checked_settings(group)
+        settings: Group = super()._checked_settings(group) | {"fisher": _fisher(group)}
         hint = "SGFS has no limit there: use an optimizer."
         as_real("temperature", group["temperature"], positive=True, hint=hint)
         if settings["lr"] > 1:
             raise ValueError(f"lr must be at most 1, SGFS's largest step, but is {group['lr']}.")
         return settings
 
+    def _keeps_a_matrix(self, group: Group) -> bool:
+        return _fisher(group) == "full"
+
     def _checked_fisher(self) -> bool:
         """Whether it is the full one."""
-        if all(group["fisher"] == "diagonal" for group in self.param_groups):
+        if all(_fisher(group) == "diagonal" for group in self.param_groups):
             return False
+        first, *others = (group | {"fisher": _fisher(group)} for group in self.param_groups)
         for name in ("fisher", "lr", "num_data", "temperature"):
-            if any(group[name] != self.param_groups[0][name] for group in self.param_groups):
+            if any(group[name] != first[name] for group in others):
                 raise ValueError(
                     f'With fisher="full" all groups move as one, but differ in {name}.'
                 )
@@ -220,6 +231,14 @@ class SGFS(Sampler):
         device = self.param_groups[0]["params"][0].device
         check_fits(_MATRICES * 8 * size**2, what, 'Use fisher="diagonal".', device)
         return True
+
+
+def _fisher(group: Group) -> str:
+    if not isinstance(given := group["fisher"], str) or given not in _FISHERS:
+        raise ValueError(
+            f'fisher must be "diag" (or "diagonal") or "full" (or "dense"), but is {given!r}.'
+        )
+    return _FISHERS[given]
 
 
 def _refuse_singular(is_singular: bool) -> None:

@@ -15,20 +15,23 @@ from ...distributed.ranks import Ranks
 from ...kernels import keyed_normals, stream_key
 from ...randomness import keyed_seed
 from .. import groups
-from ..base import Sampler, refuse_scaled_closure
+from ..base import ClosureKind, Sampler
 from ..groups import Group
+from ..scaler import refuse_scaled_closure
 from . import health, starting
 from .pooling import pooled
 from .requests import Asking, answered
 from .starting import Member
 from .target import Point, Target
 from .transition import Start, Transition
-from .warmup import KnownMetric, Warmup, checked_mass
+from .warmup import KnownMetric, Warmup, check_dense_fits, checked_mass
 
 _PER_GROUP = {"lr", "weight_decay", "prior_precision", "seed", "chain", "origin", "differentiable"}
 # These come and go as the chain runs: in each parameter's state, and in the first group.
 _BUFFERS = ("inverse_mass", "mean", "spread", "momentum")
 _RECORDS = ("totals", "transition", "averaging", "shares_read")
+# What a transition holds at once, with its warm-up and its copies in a batch of chains.
+_VECTORS, _MATRICES = 24, 12
 
 
 class MetropolisSampler(Sampler):
@@ -38,7 +41,11 @@ class MetropolisSampler(Sampler):
     the parameters' shapes in their state, since every kind of checkpoint keeps those two.
     """
 
-    uses_gradients: ClassVar[bool] = True
+    buffer_names = _BUFFERS
+    closure_kind: ClassVar[ClosureKind] = "whole_data"
+    rejects_moves = True
+    reads_either_prior = True
+    fast_loop = "requests"
     #: The last step's parameters and its result. No checkpoint needs it.
     _cached: tuple[list[Tensor], Point] | None = None
     #: The steps in a row that began with another loss than the last one ended with.
@@ -50,6 +57,16 @@ class MetropolisSampler(Sampler):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults | {"algorithm": type(self).__name__})
+
+    @property
+    def adapts_lr(self) -> bool:
+        return self.adapting_steps > 0
+
+    def copies_held(self, num_weights: int) -> int:
+        if not self._keeps_a_matrix(self.param_groups[0]):
+            return _VECTORS
+        check_dense_fits(num_weights)
+        return _VECTORS + _MATRICES * num_weights
 
     @property
     def warming_up(self) -> bool:
@@ -252,21 +269,24 @@ class MetropolisSampler(Sampler):
 
     def _shared_settings(self) -> Group:
         """The settings as they are now. One test decides for all groups, so they must agree."""
-        names = sorted(self.defaults.keys() - _PER_GROUP)
-        given = [[group[name] for name in names] for group in self.param_groups]
+        names = sorted((self.defaults.keys() | self._optional_settings) - _PER_GROUP)
+        given = [[group.get(name) for name in names] for group in self.param_groups]
         if self._settings is None or self._settings[0] != given:
             first, *others = (g | self._checked_settings(g | {"lr": 0}) for g in self.param_groups)
             for name in names:
-                if any(other[name] != first[name] for other in others):
+                if any(other.get(name) != first.get(name) for other in others):
                     raise ValueError(
                         f"The groups differ in {name}, but {type(self).__name__} moves them as "
                         "one. Only lr and the prior may differ."
                     )
-            self._settings = copy.deepcopy(given), {name: first[name] for name in names}
+            self._settings = copy.deepcopy(given), {name: first.get(name) for name in names}
         return self._settings[1]
 
     def _has_own_buffers(self, names: set[str]) -> bool:
         return names <= set(_BUFFERS)
+
+    def _keeps_a_matrix(self, group: Group) -> bool:
+        return checked_mass(group["mass"], self.uses_gradients) == "dense"
 
     def _recorded(self, name: str) -> list[Any]:
         if name not in self.param_groups[0]:
