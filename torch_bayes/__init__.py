@@ -21,11 +21,24 @@ from .diagnostics import (
     score,
     suggest_lr,
 )
-from .distillation import Distiller, MixedPairs, NoisyInputs, UniformBox, UnlabelledInputs
+from .distillation import Distiller, MixedPairs, NoisyInputs, Student, UniformBox, UnlabelledInputs
 from .infinite import InfiniteNetwork, ScaleTuning
 from .laplace import Evidence, Laplace, Tuning, train_with_evidence
-from .likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
-from .predicting.network import predict
+from .likelihoods import (
+    Bernoulli,
+    Categorical,
+    FromDistribution,
+    Gaussian,
+    Heads,
+    HeteroscedasticGaussian,
+    KnownNoise,
+    Likelihood,
+    NegativeBinomial,
+    NextToken,
+    Poisson,
+    StudentT,
+)
+from .predicting import Posterior, predict
 from .prediction.base import Prediction
 from .priors import Erf, FractionalStep, FractionalTanh, Prior, Stable, Step
 from .running import sample
@@ -77,11 +90,14 @@ __all__ = [
     "Finding",
     "FractionalStep",
     "FractionalTanh",
+    "FromDistribution",
     "Gaussian",
     "Gibbs",
+    "Heads",
     "HeteroscedasticGaussian",
     "InfiniteNetwork",
     "Integrator",
+    "KnownNoise",
     "Laplace",
     "Likelihood",
     "MinibatchSampler",
@@ -89,8 +105,12 @@ __all__ = [
     "ModelScore",
     "Monitor",
     "Move",
+    "NegativeBinomial",
+    "NextToken",
     "NoisyInputs",
+    "Poisson",
     "PolynomialDecay",
+    "Posterior",
     "Prediction",
     "Prior",
     "RandomWalk",
@@ -100,6 +120,8 @@ __all__ = [
     "ScaleTuning",
     "Stable",
     "Step",
+    "Student",
+    "StudentT",
     "SubsampledMetropolis",
     "Transition",
     "Tuning",

@@ -10,7 +10,6 @@ import torch
 from .infinite import InfiniteNetwork
 from .laplace import Laplace
 from .laplace.structures import named as structure_named
-from .likelihoods import Bernoulli, Categorical
 
 Fitted = Laplace | InfiniteNetwork
 
@@ -116,8 +115,8 @@ def _difference(first: Fitted, second: Fitted, same_inputs: bool) -> str | None:
         return f"{one.examples:,} examples and {other.examples:,}. Fit both on the same ones"
     if one.targets != other.targets:
         return "their targets differ. Fit both on the same ones, in the same units"
-    if len({isinstance(m.likelihood, Categorical | Bernoulli) for m in (first, second)}) > 1:
-        return "one takes the targets as classes, and the other as real numbers"
+    if {m.likelihood and m.likelihood.is_discrete for m in (first, second)} == {True, False}:
+        return "one takes the targets as classes or counts, and the other as real numbers"
     if same_inputs and one.pairs != other.pairs:
         return (
             "their inputs differ. For other features of the same examples, pass same_inputs=False"

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from .checks import as_seed
+
 
 def keyed_seed(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
@@ -48,3 +50,12 @@ def all_seeded(*key: int | str) -> Iterator[None]:
         random.seed(seed := keyed_seed(*key) % 2**32)
         np.random.seed(seed)
         yield
+
+
+def as_generator(seed: int | None, generator: torch.Generator | None) -> torch.Generator | None:
+    """From either spelling. None stands for the global one."""
+    if seed is None:
+        return generator
+    if generator is not None:
+        raise ValueError("Give seed= or generator=, not both.")
+    return torch.Generator().manual_seed(as_seed(seed))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torch_bayes as tb
 from support import fixed_data, mlp, sgld
-from torch_bayes.distillation.objectives import student_likelihood, student_loss
+from torch_bayes.distillation.meanings import student_likelihood
 
 WEIGHTS = torch.tensor([0.5, 0.3, 0.2], dtype=torch.float64)
 ONE = torch.ones(1, 1, dtype=torch.float64)
@@ -67,7 +67,7 @@ def ideal_student(likelihood, outputs):
 
 def gradient(teacher, output, likelihood):
     output = output[None].clone().requires_grad_()
-    return torch.autograd.grad(student_loss(teacher, output, likelihood), output)[0][0]
+    return torch.autograd.grad(likelihood.cross_entropy(teacher, output), output)[0][0]
 
 
 def distiller_of(posterior, student, lr=0.0, **options):

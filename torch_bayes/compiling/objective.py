@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Forward, call_model
-from ..data.targets import IGNORED
-from ..likelihoods import Bernoulli, Categorical, Likelihood
+from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
+from ..likelihoods.checking import TargetCheck
 from ..likelihoods.slips import check_batch
 from ..models.derivatives import InnerDerivatives
 from ..models.stage import Stage, swapping
@@ -24,39 +23,34 @@ Result = TypeVar("Result")
 
 
 class Loss:
-    """A model's mean negative log-likelihood on a batch, and the ``penalty`` if there is one."""
+    """A model's mean negative log-likelihood on a batch, with any priors that join it.
+
+    Args:
+        num_data: What those are divided by.
+        prior: Of this model's weights. The likelihood's own priors join in any case.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         likelihood: Likelihood,
         forward: Forward | None,
-        penalty: Callable[[], Tensor] | None = None,
+        num_data: int,
+        prior: Prior | None = None,
     ) -> None:
-        self.model, self.likelihood = model, likelihood
-        self.forward, self.penalty = forward, penalty
-        self._classes: int | None = None
+        self.model, self.likelihood, self.forward = model, likelihood, likelihood.calling(forward)
+        self._num_data = num_data
+        self._penalties = [] if prior is None else [prior.penalty]
+        self._penalties += [likelihood.prior_penalty] if likelihood.priors_by_tensor() else []
 
     def output(self, batch: Batch) -> Tensor:
         return call_model(self.model, batch.inputs, self.forward)
 
     def __call__(self, batch: Batch) -> Tensor:
-        loss = self.likelihood.loss(output := self.output(batch), cast(Tensor, batch.targets))
-        if type(self.likelihood) in (Categorical, Bernoulli):
-            self._classes = output.shape[-1] if type(self.likelihood) is Categorical else 1
-        return loss if self.penalty is None else loss + self.penalty()
-
-    def check_targets(self, targets: Tensor) -> None:
-        """Show the likelihood the most suspect targets, as it can look at none in a batched step.
-
-        The number of classes is known once the loss has been called.
-        """
-        if self._classes is None:
-            return
-        values = targets.flatten().float()
-        if len(values := values[values != IGNORED]):
-            suspects = torch.stack([*values.aminmax(), values[values.frac().argmax()]])
-            self.likelihood.loss(torch.zeros(3, self._classes, device="cpu"), suspects.cpu())
+        loss = self.likelihood.loss(self.output(batch), batch.targets)
+        for penalty in self._penalties:
+            loss = loss + penalty(self._num_data)
+        return loss
 
 
 class Objective:
@@ -157,21 +151,20 @@ def on_a_replica(
     device: torch.device,
     prior: Prior | None = None,
     num_data: int = 1,
-) -> tuple[Objective, Loss]:
+) -> tuple[Objective, Loss, TargetCheck]:
     """The subject's loss, after a trial on the ``first`` batch, which names any slip."""
-    stage = Stage(subject, eval_mode=False)
+    stage, likelihood = Stage(subject, eval_mode=False), checked_likelihood(subject.likelihood)
 
     def run(inputs: Any) -> Tensor:
         with seeded("trial", device=device), keeping_other_generators():
-            return stage.run(lambda own: call_model(own.model, inputs, forward))
+            return stage.run(lambda own: call_model(own.model, inputs, likelihood.calling(forward)))
 
-    likelihood = checked_likelihood(subject.likelihood)
-    check_batch(likelihood, first.mapped(Tensor.detach).to(device), subject.model, run)
-    own, penalty = stage.another(), None
+    check = check_batch(likelihood, first.mapped(Tensor.detach).to(device), subject.model, run)
+    own = stage.another()
     if (prior := copy.copy(prior)) is not None:
-        prior.model, penalty = own.model, functools.partial(prior.penalty, num_data)
-    loss = Loss(own.model, checked_likelihood(own.likelihood), forward, penalty)
-    return Objective(own, loss, device, is_replica=own is not subject), loss
+        prior.model = own.model
+    loss = Loss(own.model, checked_likelihood(own.likelihood), forward, num_data, prior)
+    return Objective(own, loss, device, is_replica=own is not subject), loss, check
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
-from ..priors.prior import unvalidated
+from ..likelihoods.validation import unvalidated
 from .rewrites import REWRITES
 
 Function = Callable[..., Sequence[Tensor]]

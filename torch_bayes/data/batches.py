@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     """A model's inputs (a tensor, a mapping, or whatever ``forward`` takes) and their targets."""
 
     inputs: Any
-    targets: Tensor | None
+    targets: Any
 
     def size(self) -> int:
         sizes = {len(tensor) for tensor in tensors_in(self) if tensor.ndim}
@@ -42,6 +42,10 @@ class Batch(NamedTuple):
                 f"{ONE_GRAPH if len([*tensors_in(self.inputs)]) > 1 else ''}".strip()
             )
         return sizes.pop()
+
+    @property
+    def has_targets(self) -> bool:
+        return next(tensors_in(self.targets), None) is not None
 
     def rows(self, index: slice | Tensor) -> "Batch":
         size = self.size()
@@ -110,13 +114,14 @@ def call_model(model: nn.Module, inputs: Any, forward: Forward | None = None) ->
         return call_model(model, inputs, forward).detach()
 
 
+def default_call(model: nn.Module, inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
 def _output_of(model: nn.Module, inputs: Any, forward: Forward | None) -> Tensor:
     inputs = _copied(inputs)  # Draws share inputs, and a model may change its own in place.
     try:
-        if forward is not None:
-            output = forward(model, inputs)
-        else:
-            output = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+        output = (default_call if forward is None else forward)(model, inputs)
     except (RuntimeError, ValueError, IndexError) as error:
         _note_split_graph(error, inputs)
         _name_wrong_type(error, model, inputs)
@@ -126,7 +131,8 @@ def _output_of(model: nn.Module, inputs: Any, forward: Forward | None) -> Tensor
         if not isinstance(logits := getattr(output, "logits", logits), Tensor):
             raise TypeError(
                 f"The model returned a {type(output).__name__}, which is no tensor and has no "
-                "logits. Pick the output with forward=lambda model, x: model(x)[0] or the like."
+                "logits. Pick the output with forward=lambda model, x: model(x)[0] or the like, "
+                "or give each its likelihood with tb.Heads."
             )
         return logits
     return output

@@ -11,15 +11,19 @@ from torch import Tensor
 
 from ..checks import all_finite
 from .batches import Batch, batches, is_one_batch, tensors_in
+from .targets import Target
 
 Trial = Callable[[Batch], bool]
 """Whether the loss on a batch, and its gradient, are finite."""
 
+Known = Callable[[Target], Target]
+"""A likelihood's ``known_values``."""
+
 _Place = tuple[Tensor, int]  # One of a batch's tensors, and a row of it.
 
 
-def targets_of(batch: Batch) -> Tensor:
-    if not isinstance(batch.targets, Tensor):
+def targets_of(batch: Batch) -> Target:
+    if not batch.has_targets:
         raise ValueError(
             'Fitting needs targets in a tensor: give (x, y) as a tuple, or a mapping with "labels".'
             " A list [x, y] counts as two batches."
@@ -27,16 +31,20 @@ def targets_of(batch: Batch) -> Tensor:
     return batch.targets
 
 
-def checked_targets(batch: Batch, where: str = " of a batch", *, masks: bool = True) -> Tensor:
+def check_finite(
+    batch: Batch, known: Known, where: str = " of a batch", *, masks: bool = True
+) -> None:
     """``where`` follows the row's number in an error. ``masks`` lets infinite inputs pass."""
-    targets = targets_of(batch)
+    if not all_finite(tensors_in(targets_of(batch))):
+        batch = Batch(batch.inputs, known(batch.targets))
     # Attention masks hold infinities on purpose. Elsewhere they show in the outputs.
     for tensor in tensors_in(batch):
         if not all_finite([tensor]):
-            wrong = tensor.isnan() if masks and tensor is not targets else ~tensor.isfinite()
+            wrong = (
+                tensor.isnan() if masks and not _is_target(batch, tensor) else ~tensor.isfinite()
+            )
             if rows := _any_by_row(wrong).nonzero()[:1].tolist():
                 raise _refusal(batch, (tensor, rows[0][0]), rows[0][0], where)
-    return targets
 
 
 def placed_batches(data: Any) -> Iterator[tuple[Batch, str]]:
@@ -45,14 +53,12 @@ def placed_batches(data: Any) -> Iterator[tuple[Batch, str]]:
         yield batch, "" if is_one_batch(data) else f" of batch {index}"
 
 
-def checked_batches(
-    data: Any, batch_size: int | None = None, *, masks: bool = True
-) -> Iterator[Batch]:
-    """Each is checked before it is cut, so that an error has the user's own row number."""
+def checked_batches(data: Any, known: Known, *, masks: bool = True) -> Iterator[tuple[Batch, str]]:
+    """Those with any examples, uncut, so that an error has the user's own row number."""
     for batch, where in placed_batches(data):
         if batch.size():
-            checked_targets(batch, where, masks=masks)
-        yield from batches(batch, batch_size)
+            check_finite(batch, known, where, masks=masks)
+            yield batch, where
 
 
 def refuse_harmful_rows(
@@ -86,7 +92,7 @@ def _suspect_parts(batch: Batch, size: int, among: Tensor | None) -> Iterator[tu
     scores = torch.zeros(batch.size(), dtype=torch.int64, device="cpu")
     for tensor in tensors_in(batch):
         if tensor.ndim and not all_finite([tensor]):
-            scores += _any_by_row(tensor.isinf()) * (2 if tensor is batch.targets else 1)
+            scores += _any_by_row(tensor.isinf()) * (2 if _is_target(batch, tensor) else 1)
             scores += _any_by_row(tensor.isnan()) * 4
     among = torch.arange(len(scores), device="cpu") if among is None else among
     order = among[scores[among].argsort(descending=True, stable=True)]
@@ -122,12 +128,19 @@ def _passes(trial: Trial, batch: Batch) -> bool:
         return False
 
 
+def _is_target(batch: Batch, tensor: Tensor) -> bool:
+    return any(tensor is own for own in tensors_in(batch.targets))
+
+
 def _any_by_row(flags: Tensor) -> Tensor:
     return torch.atleast_1d(flags)[..., None].flatten(1).any(1).cpu()
 
 
 def _refusal(batch: Batch, place: _Place, number: int, where: str) -> ValueError:
     tensor, row = place
-    part = "targets" if tensor is batch.targets else "inputs"
+    part = "targets" if _is_target(batch, tensor) else "inputs"
     kind = "NaN" if torch.atleast_1d(tensor)[row].isnan().any() else "infinity"
-    return ValueError(f"The {part} hold {kind} in row {number}{where}. Remove or impute such rows.")
+    fix = "Remove or impute such rows."
+    if (part, kind) == ("targets", "NaN"):
+        fix += " If they are missing targets, give the likelihood ignore_nan=True."
+    return ValueError(f"The {part} hold {kind} in row {number}{where}. {fix}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .batches import Batch, tensors_in
-from .targets import IGNORED
+from .targets import IGNORED, Target
 
 _MODULUS = 2**64
 # SplitMix64's constants, as signed numbers. Products wrap around.
@@ -22,14 +22,16 @@ class Fingerprint(NamedTuple):
     targets: int = 0
     pairs: int = 0
 
-    def including(self, batch: Batch, targets: Tensor) -> "Fingerprint":
-        of_targets = _row_hashes(targets, padding=IGNORED)
+    def including(self, batch: Batch, targets: Target) -> "Fingerprint":
+        of_targets, *others = (_row_hashes(own, padding=IGNORED) for own in tensors_in(targets))
+        for other in others:
+            of_targets = _mixed(of_targets) + other
         of_pairs = _mixed(of_targets)
         for tensor in tensors_in(batch.inputs):
             if tensor.ndim:
                 of_pairs = of_pairs + _row_hashes(tensor, padding=0)
         return Fingerprint(
-            self.examples + len(targets),
+            self.examples + len(of_targets),
             (self.targets + int(_mixed(of_targets).sum())) % _MODULUS,
             (self.pairs + int(_mixed(of_pairs).sum())) % _MODULUS,
         )

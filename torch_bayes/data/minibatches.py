@@ -10,6 +10,7 @@ from torch import Tensor
 from ..checks import all_finite
 from .batches import Batch, batches, is_one_batch, tensors_in
 from .feed import Feed
+from .targets import Target
 
 _MOST_STEPS = 25  # In a block. More would lengthen capturing, and save nothing that shows.
 _MOST_BYTES = 1 << 26  # Of a block's minibatches.
@@ -62,7 +63,7 @@ class Streamed:
         self,
         streams: list[Iterator[Batch]],
         usual: Batch,
-        check: Callable[[Tensor], None],
+        check: Callable[[Target], None],
         keeping: bool = False,
     ) -> None:
         self.streams, self.check, self.form = streams, check, form_of(usual)
@@ -120,19 +121,19 @@ class Streamed:
             shape = (len(parts) // len(self.streams), len(self.streams))
             stacks = [torch.stack(each).unflatten(0, shape) for each in zip(*parts, strict=True)]
             if stacks[-1].is_cpu:  # Elsewhere a look at the targets would stall the device.
-                self.check(stacks[-1])
+                self.check(self.batch(stacks).targets)
             yield BatchBlock(shape[0], stacks)
 
 
 def peek(data: Any, batch_size: int | None) -> tuple[Batch, Any]:
     """A first minibatch, and ``data`` as if it had not been read."""
     first = next(Feed(0).stream(data, None))
-    if not isinstance(first.targets, Tensor):
+    if not first.has_targets:
         raise ValueError(
             "Sampling needs targets, in a tensor: give (x, y) as a tuple, or a mapping with "
             '"labels". A list [x, y] counts as two batches.'
         )
-    if not first.targets.numel():
+    if not all(targets.numel() for targets in tensors_in(first.targets)):
         raise ValueError("The data are empty.")
     if isinstance(data, Iterator):
         data = itertools.chain([first], data)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..checks import as_count
-from ..likelihoods import Categorical
 from ..samples import Samples
 from ..samples.exporting import arviz_module, container
 
@@ -55,8 +54,8 @@ def convergence(
             for draw in samples
         ]
     else:
-        outputs = identified(samples.outputs(x), samples.likelihood)
-        rows = [{"predictions": spread(output, most)} for output in outputs]
+        identified = samples.likelihood.identified if samples.likelihood else Tensor.detach
+        rows = [{"predictions": spread(identified(own), most)} for own in samples.outputs(x)]
     series = {name: torch.stack([row[name] for row in rows]).split(lengths) for name in rows[0]}
     return {name: worst(evened(list(each))) for name, each in series.items()}
 
@@ -65,11 +64,6 @@ def spread(values: Tensor, most: int) -> Tensor:
     """At most that many of the elements, evenly spaced."""
     count = min(most, len(flat := values.detach().flatten()))
     return flat[torch.arange(count) * (len(flat) - 1) // max(1, count - 1)].cpu().double()
-
-
-def identified(outputs: Tensor, likelihood: object) -> Tensor:
-    """Logits may all shift at once, which changes no prediction."""
-    return outputs.float().log_softmax(-1) if isinstance(likelihood, Categorical) else outputs
 
 
 def check_enough(count: int, what: str) -> None:

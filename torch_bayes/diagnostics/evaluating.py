@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,11 @@ from torch.utils.data import DataLoader
 
 from ..checks import all_finite
 from ..data.batches import Batch, Forward, batches, call_model, device_of, evaluating, is_one_batch
-from ..data.examples import checked_targets, placed_batches, refuse_harmful_rows, targets_of
+from ..data.examples import check_finite, placed_batches, refuse_harmful_rows, targets_of
 from ..data.feed import Feed
 from ..distributed import shards
 from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
-from ..likelihoods.terms import terms_by_row
 from ..models.derivatives import InnerDerivatives
 from ..models.stage import Stage, swapping
 from ..models.wrappers import unwrapped
@@ -57,7 +56,8 @@ class Evaluator:
             raise ValueError("prior must be a tb.Prior of this same model.")
         if isinstance(data, DataLoader):  # It may have a generator, which the run must keep.
             data = copy.deepcopy(data, {id(own): own for own in (data.dataset, data.collate_fn)})
-        self.likelihood, self.data, self.prior, self.forward = likelihood, data, prior, forward
+        self.likelihood, self.data, self.prior = likelihood, data, prior
+        self.forward = likelihood.calling(forward)
         self.device, self._running = device_of(model), self.subject
         self._derivatives = InnerDerivatives()
         if is_one_batch(data):
@@ -92,11 +92,11 @@ class Evaluator:
         """What the loss averages over: examples, or tokens that are not ignored."""
         # A loader draws from the global generator, and so may the model.
         with seeded("count", device=self.device):
-            total, output_axes = 0, None
+            total, output_axes = 0.0, None
             for batch in (part for part in self.everything() if part.size()):
                 output_axes = output_axes or self._output_axes(batch)
                 total += self._count(batch, output_axes)
-            return total
+            return round(total)
 
     def some_batches(self, rows: int) -> list[Batch]:
         """About that many random rows, the same at every call, from all over the data."""
@@ -115,7 +115,7 @@ class Evaluator:
                 elif (place := int(torch.randint(seen + 1, ()))) < len(kept):
                     kept[place] = batch
             for batch in kept:
-                checked_targets(batch)
+                check_finite(batch, self.likelihood.known_values)
             return [b.rows(torch.randperm(b.size())[: -(-rows // len(kept))]) for b in kept]
 
     def run(
@@ -139,9 +139,7 @@ class Evaluator:
         return self._derivatives.run(lambda: call_model(model, batch.inputs, self.forward))
 
     def loss_of(self, output: Tensor, batch: Batch) -> Tensor:
-        return checked_likelihood(self._running.likelihood).loss(
-            output, cast(Tensor, batch.targets)
-        )
+        return checked_likelihood(self._running.likelihood).loss(output, batch.targets)
 
     def gradient(
         self, snapshot: Snapshot, names: list[str], parts: Iterable[Batch], num_data: int
@@ -149,8 +147,9 @@ class Evaluator:
         """Of the mean loss on those batches, and of the prior's penalty, where there is one."""
         leaves = {name: snapshot[name].detach().requires_grad_() for name in names}
 
-        def accumulate() -> int:
-            inputs, total = list(leaves.values()), 0
+        def accumulate() -> float:
+            inputs, total = list(leaves.values()), 0.0
+            likelihood = checked_likelihood(self._running.likelihood)
             if (prior := copy.copy(self.prior)) is not None:
                 prior.model = self._running.model
             for batch in (part.to(self.device) for part in parts):
@@ -158,8 +157,10 @@ class Evaluator:
                 total += (count := self._count(batch, output.ndim))
                 loss = self.loss_of(output, batch)
                 loss = loss if prior is None else loss + prior.penalty(num_data)
+                if likelihood.priors_by_tensor():
+                    loss = loss + likelihood.prior_penalty(num_data)
                 (count * loss).backward(inputs=inputs)
-            return max(1, total)
+            return total or 1
 
         total = self.run(snapshot | leaves, accumulate)
         grads = {name: leaf.grad for name, leaf in leaves.items()}
@@ -178,6 +179,6 @@ class Evaluator:
         few = batch.rows(slice(2)).to(self.device)
         return self.run({}, lambda: self.output(few)).ndim
 
-    def _count(self, batch: Batch, output_axes: int) -> int:
+    def _count(self, batch: Batch, output_axes: int) -> float:
         targets = targets_of(batch)
-        return int(terms_by_row(self.likelihood, targets, output_axes).sum()) if len(targets) else 0
+        return self.likelihood.count_terms(targets, output_axes).sum().item() if batch.size() else 0

@@ -14,7 +14,7 @@ from ..priors.padding import padding_rows
 from ..samplers import Sampler, groups
 from ..samplers.padding import has_gradient
 from ..samples.snapshots import Snapshot
-from .convergence import identified, spread
+from .convergence import spread
 from .evaluating import Evaluator
 
 _PROBE_ROWS, _PREDICTIONS, _WEIGHTS = 64, 12, 9
@@ -133,7 +133,7 @@ class ChainReader:
         @torch.no_grad()
         def predict() -> tuple[float, Tensor]:
             output = evaluator.output(self._probe)
-            some = spread(identified(output, evaluator.likelihood), _PREDICTIONS)
+            some = spread(evaluator.likelihood.identified(output), _PREDICTIONS)
             return evaluator.loss_of(output, self._probe).item(), some
 
         return evaluator.run(snapshot, predict, eval_mode=True)

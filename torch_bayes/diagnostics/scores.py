@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ..checks import as_count
-from ..data.targets import IGNORED, class_labels, matched
+from ..data.labels import Labels
+from ..data.targets import Target, observed
 from ..prediction.base import Prediction
+from ..prediction.heads import by_head
 
 
 class Calibration(NamedTuple):
@@ -24,7 +26,7 @@ class Calibration(NamedTuple):
         return float((gaps * self.size).sum() / self.size.sum())
 
 
-def calibration(prediction: Prediction, y: Tensor, *, bins: int = 15) -> Calibration:
+def calibration(prediction: Prediction, y: Target, *, bins: int = 15) -> Calibration:
     """Accuracy against confidence, the top class's probability, in bins b of equal width.
 
         error = Σ_b (n_b / n)·|accuracy_b − confidence_b|
@@ -41,27 +43,30 @@ def calibration(prediction: Prediction, y: Tensor, *, bins: int = 15) -> Calibra
 
     Guo, Pleiss, Sun and Weinberger (2017), "On calibration of modern neural networks".
     """
-    bins, probs = as_count("bins", bins, least=1), prediction.probs.detach().cpu().double()
-    labels, counted = _labelled(y, probs)
-    confidence, guesses = probs[counted].max(-1)
+    bins, (probs, labels) = as_count("bins", bins, least=1), _labelled(prediction, y)
+    confidence, right = _guessed(probs, labels)
     index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
     size = torch.bincount(index, minlength=bins)
     confidences = torch.bincount(index, confidence, bins)
-    hits = torch.bincount(index, (guesses == labels[counted]).double(), bins)
+    hits = torch.bincount(index, right, bins)
     used = size > 0
     return Calibration(confidences[used] / size[used], hits[used] / size[used], size[used])
 
 
-def score(prediction: Prediction, y: Tensor, *, level: float = 0.95) -> dict[str, float]:
+def score(prediction: Prediction, y: Target, *, level: float = 0.95) -> dict[str, float]:
     """The usual checks of a prediction against held-out targets, as means over the examples.
 
     Both kinds have ``log_likelihood``, log p(y | x). Classification adds ``error``,
     ``calibration_error`` and ``brier``, which is Σ_c (p_c − [y = c])². Regression adds ``rmse``
     and ``coverage``, the share of targets inside the central interval.
 
+    Where an example has several tokens, pixels or labels, ``log_likelihood`` is per example. It
+    then comes again as ``log_likelihood_per_sequence``, beside ``log_likelihood_per_token``, and
+    the other scores are per token. Several heads have their own scores, as ``"price/rmse"``.
+
     Args:
         prediction: From any predictor.
-        y: The true targets. The label −100 is ignored.
+        y: The true targets, as the likelihood takes them. Missing ones do not count.
         level: The interval's probability.
 
     Example:
@@ -73,24 +78,20 @@ def score(prediction: Prediction, y: Tensor, *, level: float = 0.95) -> dict[str
     Gneiting and Raftery (2007), "Strictly proper scoring rules, prediction, and estimation".
     """
     log_probs = prediction.log_prob(y).detach().cpu().double()
-    if hasattr(prediction, "mean"):
-        lower, upper = prediction.interval(level)
-        y = matched(y, lower.shape).to(lower.device)
-        return {
-            "log_likelihood": log_probs.mean().item(),
-            "rmse": (prediction.mean - y).square().mean().sqrt().item(),
-            "coverage": ((lower <= y) & (y <= upper)).float().mean().item(),
-        }
-    probs = prediction.probs.detach().cpu().double()
-    labels, counted = _labelled(y, probs)
-    probs, labels = probs[counted], labels[counted]
-    true = probs.gather(1, labels.unsqueeze(1)).squeeze(1)
-    return {
-        "log_likelihood": log_probs[counted.view(len(counted), -1).any(1)].mean().item(),
-        "error": (probs.argmax(1) != labels).double().mean().item(),
-        "calibration_error": calibration(prediction, y).error,
-        "brier": (probs.square().sum(1) - 2 * true + 1).mean().item(),
-    }
+    if prediction.heads:
+        targets, found = by_head(y, list(prediction.heads), "targets"), dict[str, float]()
+        for name, head in prediction.heads.items():
+            own = score(head, targets[name], level=level)
+            found |= {f"{name}/{key}": value for key, value in own.items()}
+        return {"log_likelihood": log_probs.mean().item(), **found}
+    scores = _of_values if hasattr(prediction, "mean") else _of_classes
+    found, counted = scores(prediction, y, level)
+    counted = counted.cpu()
+    mean = log_probs[counted.reshape(len(counted), -1).any(1)].mean().item()
+    if counted.ndim > 1:
+        per_token = (log_probs.sum() / counted.sum()).item()
+        found |= {"log_likelihood_per_sequence": mean, "log_likelihood_per_token": per_token}
+    return {"log_likelihood": mean, **found}
 
 
 def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
@@ -121,8 +122,42 @@ def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
     return float(mannwhitneyu(high, low, method="asymptotic").statistic) / len(low) / len(high)
 
 
-def _labelled(y: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-    """The labels, and which of them count."""
-    if not (counted := (labels := class_labels(y, probs)) != IGNORED).any():
+def _of_values(prediction: Prediction, y: Target, level: float) -> tuple[dict[str, float], Tensor]:
+    """The scores, and the positions that count."""
+    lower, upper = prediction.given(y).interval(level)
+    own = observed(y, prediction.labelling.ignore_nan, True).shaped(lower.shape, lower.device)
+    known = torch.ones_like(lower, dtype=torch.bool) if own.mask is None else own.mask
+    if not known.any():
+        raise ValueError("There is nothing to score: every target is missing, or there are none.")
+    return {
+        "rmse": (prediction.mean - own.y)[known].square().mean().sqrt().item(),
+        "coverage": ((lower <= own.y) & (own.y <= upper))[known].float().mean().item(),
+    }, known.any(-1)
+
+
+def _of_classes(prediction: Prediction, y: Target, level: float) -> tuple[dict[str, float], Tensor]:
+    probs, labels = _labelled(prediction, y)
+    brier = probs.square().sum(-1) - 2 * labels.picked(probs) + 1
+    return {
+        "error": (1 - _guessed(probs, labels)[1]).mean().item(),
+        "calibration_error": calibration(prediction, y).error,
+        "brier": brier[labels.counted].mean().item(),
+    }, labels.counted
+
+
+def _labelled(prediction: Prediction, y: Target) -> tuple[Tensor, Labels]:
+    """The probabilities with their classes last, and the labels."""
+    probs = prediction.probs.detach().cpu().double().movedim(prediction.labelling.class_dim, -1)
+    if not (labels := prediction.labelling.read(y, probs)).counted.any():
         raise ValueError("There is nothing to score: every label is −100, or there are none.")
-    return labels, counted
+    return probs, labels
+
+
+def _guessed(probs: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    """For each label that counts, the top class's probability, and how far it is right."""
+    confidence, guesses = probs.max(-1)
+    if labels.are_soft:
+        right = labels.values.gather(-1, guesses.unsqueeze(-1)).squeeze(-1)
+    else:
+        right = guesses == labels.values
+    return confidence[labels.counted], right[labels.counted].double()

@@ -11,6 +11,7 @@ from torch import nn
 from ..checks import as_count
 from ..priors import Prior
 from ..samplers import Sampler, groups
+from ..samplers.unknowns import check_apart, set_apart
 from ..samples import Samples
 from ..samples.snapshots import Snapshot
 from .evaluating import Evaluator
@@ -123,7 +124,10 @@ def _read(
             warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
             learnt = (param for param in samples.likelihood.parameters() if param.requires_grad)
             sampler = sampler(list(dict.fromkeys([*samples.model.parameters(), *learnt])))
+        _check_samples(sampler)
+        set_apart(sampler, samples.likelihood)
     _check_samples(sampler)
+    check_apart(sampler, samples.likelihood)
     evaluator = Evaluator(samples.model, samples.likelihood, data, prior, samples.forward)
     evaluator.check_rows()
     return read_draws(samples, evaluator, sampler)

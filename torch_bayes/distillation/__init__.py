@@ -2,5 +2,6 @@
 
 from .distiller import Distiller
 from .inputs import MixedPairs, NoisyInputs, UniformBox, UnlabelledInputs
+from .student import Student
 
-__all__ = ["Distiller", "MixedPairs", "NoisyInputs", "UniformBox", "UnlabelledInputs"]
+__all__ = ["Distiller", "MixedPairs", "NoisyInputs", "Student", "UniformBox", "UnlabelledInputs"]

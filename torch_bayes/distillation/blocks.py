@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..compiling.objective import Loss, Objective
+from ..compiling.objective import Objective
 from ..compiling.plan import has_step_hooks, plan, rules_at, why_not_plannable
 from ..compiling.replay import Replay
 from ..compiling.tracing import Function, Level, accelerated, restoring
@@ -24,7 +24,7 @@ from .teachers import ChainTeacher
 _PLANNED = ("params", "lr", "exploring", "explored")
 
 
-class Student(NamedTuple):
+class Learner(NamedTuple):
     model: nn.Module
     optimizer: Optimizer
     scheduler: LRScheduler | None
@@ -32,7 +32,7 @@ class Student(NamedTuple):
     loss: Callable[[Any], Tensor]
 
 
-def why_not_in_blocks(teacher: ChainTeacher, student: Student) -> str | None:
+def why_not_in_blocks(teacher: ChainTeacher, student: Learner) -> str | None:
     """What a replayed step would skip or freeze."""
     tensors = [*teacher.model.parameters(), *student.model.parameters()]
     if len({tensor.device for tensor in tensors}) > 1:
@@ -50,7 +50,7 @@ def why_not_in_blocks(teacher: ChainTeacher, student: Student) -> str | None:
     return why_not_plannable(teacher.sampler)
 
 
-def fingerprint(teacher: ChainTeacher, student: Student) -> list[Any]:
+def fingerprint(teacher: ChainTeacher, student: Learner) -> list[Any]:
     """All that traces and graphs hold on to. Once it changes, they are stale."""
     parts: list[Any] = []
     for network in (teacher.model, teacher.likelihood, student.model):
@@ -75,10 +75,10 @@ def plain_attributes(owner: object) -> list[Any]:
 class Blocks:
     """Steps that wait for no value. Both optimizers must have taken a step of their own first."""
 
-    def __init__(self, teacher: ChainTeacher, student: Student, required: bool) -> None:
+    def __init__(self, teacher: ChainTeacher, student: Learner, required: bool) -> None:
         self.teacher, self.student, self.required = teacher, student, required
         self.sampler = cast(StochasticGradientSampler, teacher.sampler)
-        self.loss = Loss(teacher.model, teacher.likelihood, teacher.forward)
+        self.loss = teacher.loss()
         self.device = cast(torch.device, device_of(teacher.model))
         self._replay = Replay(self.device, required=required)
         self._gradients: dict[Optimizer, tuple[list[Tensor], Function]] = {}

@@ -19,21 +19,20 @@ from ..compiling.tracing import Level, fall_back, level_for
 from ..data.batches import Batch, Forward, as_batch, call_model, device_of
 from ..data.feed import Feed
 from ..data.minibatches import on_device, peek
+from ..data.targets import Target
 from ..likelihoods.base import Likelihood
 from ..models.layers import check_same_layers, packed_layers, unpacked_layers
-from ..predicting.network import concatenate, join, outputs_of
-from ..prediction import GaussianMixture, Prediction
-from ..prediction.gaussian_mixture import summary
+from ..predicting import Posterior
+from ..predicting.network import outputs_of
+from ..prediction import Prediction
 from ..randomness import seeded
 from ..samplers import Sampler
-from ..samplers.metropolis.base import MetropolisSampler
 from ..samples.collecting import Thinning
-from ..screening.rows import check_data, check_whole_data
-from .blocks import Student, plain_attributes, trained_by, why_not_in_blocks
+from .blocks import Learner, plain_attributes, trained_by, why_not_in_blocks
 from .fitting import BlockFitter
 from .inputs import STATELESS, TRACEABLE, UnlabelledInputs
-from .objectives import student_likelihood, student_loss
-from .teachers import ChainTeacher, Posterior, PosteriorTeacher, Teacher
+from .student import Student
+from .teachers import ChainTeacher, PosteriorTeacher, Teacher
 
 StudentInputs = Callable[[Any], Any]
 
@@ -48,7 +47,8 @@ class Distiller:
         regression       ½·(s + exp(−s)·((f(x′, θ) − m)² + noise variance))
 
     A regression student outputs D means m and then D log variances s. It stays a plain
-    ``nn.Module``, to be deployed without this library.
+    ``nn.Module``, to be deployed without this library. Other likelihoods name their student's in
+    ``for_student``.
 
     With ``epistemic``, one more output r for each softmax, Bernoulli logit or mean comes last.
     ``mutual_information`` is σ(r)·entropy, or ``epistemic_variance`` σ(r)·exp(s). The loss gains
@@ -120,16 +120,22 @@ class Distiller:
             )
         chain = ChainTeacher(teacher, sampler, sampler_scheduler, likelihood, thinning, forward)
         self._set_up(
-            chain, student, student_optimizer, student_inputs, student_scheduler, seed, forward
+            chain,
+            student,
+            student_optimizer,
+            student_inputs,
+            student_scheduler,
+            seed,
+            forward,
+            epistemic,
         )
-        self.student_likelihood = student_likelihood(likelihood, epistemic)
 
     @classmethod
     def from_posterior(
         cls,
-        samples_or_laplace: Posterior,
-        student: nn.Module,
-        student_optimizer: Optimizer,
+        posterior: Posterior | None = None,
+        student: nn.Module | None = None,
+        student_optimizer: Optimizer | None = None,
         *,
         epistemic: bool = False,
         student_inputs: StudentInputs | Tensor | None = None,
@@ -137,20 +143,32 @@ class Distiller:
         student_scheduler: LRScheduler | None = None,
         seed: int | None = None,
         forward: Forward | None = None,
+        samples_or_laplace: Posterior | None = None,
     ) -> Self:
-        """Distil a finished posterior: anything with a ``likelihood`` and a ``predict(x)``.
+        """Distil a ``tb.Posterior``, or anything with a ``likelihood`` and a ``predict(x)``.
 
         ``fit`` and ``step`` then need no targets. Of a ``Samples``, each step asks ``draws`` draws
         picked by weight, which leaves the gradient unbiased; None asks all. The other arguments are
-        the constructor's.
+        the constructor's. ``samples_or_laplace`` is another name for ``posterior``.
         """
+        given = [each for each in (posterior, samples_or_laplace) if each is not None]
+        if len(given) != 1:
+            raise TypeError("from_posterior takes one posterior, such as tb.Samples.")
         draws = None if draws is None else as_count("draws", draws, least=1)
-        teacher = PosteriorTeacher(samples_or_laplace, draws, forward, epistemic)
+        teacher = PosteriorTeacher(given[0], draws, forward, epistemic)
+        if student is None or student_optimizer is None:
+            raise TypeError("from_posterior needs a student, and an optimizer of its parameters.")
         self = cls.__new__(cls)
         self._set_up(
-            teacher, student, student_optimizer, student_inputs, student_scheduler, seed, forward
+            teacher,
+            student,
+            student_optimizer,
+            student_inputs,
+            student_scheduler,
+            seed,
+            forward,
+            epistemic,
         )
-        self.student_likelihood = student_likelihood(teacher.likelihood, epistemic)
         return self
 
     def _set_up(
@@ -162,6 +180,7 @@ class Distiller:
         scheduler: LRScheduler | None,
         seed: int | None,
         forward: Forward | None,
+        epistemic: bool,
     ) -> None:
         if trained_by(optimizer).isdisjoint(student.parameters()):
             raise ValueError(
@@ -177,9 +196,20 @@ class Distiller:
         self.history: dict[str, list[float]] = {"teacher_loss": [], "student_loss": []}
         self.steps_taken = 0
         self._teacher, self._forward, self._feed = teacher, forward, Feed(as_seed(seed))
+        self._epistemic = epistemic
+        self.student_likelihood = self.posterior.likelihood
         self._fitter = BlockFitter(teacher) if isinstance(teacher, ChainTeacher) else None
 
-    def step(self, x: Any, y: Tensor | None = None) -> dict[str, float]:
+    @property
+    def posterior(self) -> Student:
+        """The student, to predict with, save or distil again. It shares the network."""
+        epistemic = getattr(self, "_epistemic", None)
+        if epistemic is None:  # From a pickle of release 0.1.0.
+            epistemic = hasattr(self.student_likelihood, "plain")
+        likelihood = self._teacher.likelihood
+        return Student(self.student, likelihood, epistemic=epistemic, forward=self._forward)
+
+    def step(self, x: Any, y: Target = None) -> dict[str, float]:
         """One teacher step and, when it is due, one student step. Returns the losses of those."""
         batch = as_batch(x if y is None else (x, y))
         losses = {}
@@ -218,11 +248,8 @@ class Distiller:
                 False runs them eagerly. None does as much as pays on a GPU, and nothing elsewhere.
         """
         steps, hidden = as_count("steps", steps), None if progress is None else not progress
-        if isinstance(sampler := self._teacher.parts.get("sampler"), MetropolisSampler):
-            check_whole_data(sampler, data, batch_size)
-        if isinstance(own := self._teacher, ChainTeacher) and not self.steps_taken:
-            check_data(own.sampler, own.model, own.likelihood, data, batch_size, self._forward)
-        student = Student(
+        self._teacher.check_data(data, batch_size, is_first=not self.steps_taken)
+        student = Learner(
             self.student, self.student_optimizer, self.student_scheduler, self._lesson
         )
         level = self._level(student, compile, steps, callback is not None)
@@ -266,6 +293,8 @@ class Distiller:
         differentiable: bool = False,
         joint: bool = False,
         batch_size: int | None = None,
+        seed: int = 0,
+        forward: Forward | None = None,
     ) -> Prediction:
         """The student's prediction, as by ``tb.predict``. ``epistemic`` splits its uncertainty."""
         if not self.history["student_loss"]:
@@ -273,12 +302,10 @@ class Distiller:
                 "The student has not taken a step yet: fit for more than burn_in steps.",
                 stacklevel=2,
             )
-        output = self._student_outputs(x, batch_size, differentiable)
-        with torch.set_grad_enabled(differentiable):
-            prediction = self.student_likelihood.predictive(output)
-        # Joining refuses joint classes, but would merge the two parts of a regression's variance.
-        is_regression = isinstance(prediction, GaussianMixture)
-        return prediction if is_regression else join([prediction], joint=joint)
+        options = {"differentiable": differentiable, "joint": joint}
+        return self.posterior.predict(
+            x, **options, batch_size=batch_size, seed=seed, forward=forward
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a run needs to resume exactly: networks, optimizers and position."""
@@ -327,7 +354,7 @@ class Distiller:
     def _networks(self) -> dict[str, nn.Module]:
         return {n: part for n, part in self._parts().items() if n in ("teacher", "student")}
 
-    def _level(self, student: Student, compile: bool | None, steps: int, watched: bool) -> Level:
+    def _level(self, student: Learner, compile: bool | None, steps: int, watched: bool) -> Level:
         """How far ``fit`` compiles. Says why, where that is less than would pay."""
         level, device = level_for(compile, steps), device_of(self.student)
         pays = self._fitter is not None and device is not None and device.type == "cuda"
@@ -358,17 +385,14 @@ class Distiller:
         """Raise any mismatch of shapes now, and not after the burn-in."""
         if isinstance(self.student_inputs, STATELESS):
             inputs = self.student_inputs(self._on_device(inputs))
-        output = self._student_outputs((inputs, None), None, differentiable=False)
-        student_loss(self._teacher.predict(inputs), output, self.student_likelihood)
-
-    def _student_outputs(self, x: Any, batch_size: int | None, differentiable: bool) -> Tensor:
-        plain = student_likelihood(self._teacher.likelihood, epistemic=False)
-        parts = outputs_of(self.student, x, plain, self._forward, batch_size, differentiable)
-        return concatenate(list(parts), 0)
+        likelihood = self.student_likelihood
+        [output] = outputs_of(self.student, (inputs, None), likelihood, self._forward, None, False)
+        likelihood.cross_entropy(self._teacher.predict(inputs), output)
 
     def _student_loss(self, inputs: Any, target: Prediction) -> Tensor:
-        output = call_model(self.student, self._on_device(inputs), self._forward)
-        return student_loss(target, output, self.student_likelihood)
+        forward = self.student_likelihood.calling(self._forward)
+        output = call_model(self.student, self._on_device(inputs), forward)
+        return self.student_likelihood.cross_entropy(target, output)
 
     def _on_device(self, inputs: Any) -> Any:
         return Batch(inputs, None).to(device_of(self.student)).inputs
@@ -381,7 +405,7 @@ class Distiller:
         with torch.enable_grad():
             loss = self._student_loss(inputs, target)
         if not math.isfinite(value := loss.item()):
-            if not all_finite([summary(target)]):
+            if not all_finite([target.summary()]):
                 raise DivergenceError(divergence_message(self.steps_taken + 1))
             raise DivergenceError(
                 f"The student's loss is {value} at step {self.steps_taken + 1}. Lower its "

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..likelihoods import Bernoulli, HeteroscedasticGaussian, Likelihood
-from ..prediction import ClassPrediction, GaussianMixture, Prediction
-from ..prediction.base import lacks
-from ..prediction.gaussian import GaussianPrediction
+from ..data.labels import Labelling
+from ..data.targets import Target
+from ..likelihoods import Likelihood
+from ..prediction import Prediction
 
 
 class EpistemicShare(Likelihood):
@@ -32,53 +32,60 @@ class EpistemicShare(Likelihood):
         super().__init__()
         self.plain = plain
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+    @property
+    def labelling(self) -> Labelling:
+        return self.plain.labelling
+
+    def loss(self, output: Tensor, target: Target) -> Tensor:
         return self.plain.loss(self.split(output)[0], target)
+
+    def count_terms(self, target: Target, output_axes: int) -> Tensor:
+        return self.plain.count_terms(target, output_axes)
 
     def predictive(self, output: Tensor) -> Prediction:
         first, logits = self.split(output)
-        total = self.plain.predictive(first)
-        if isinstance(total, GaussianMixture):
-            parts = (total.variance * torch.sigmoid(sign * logits) for sign in (1, -1))
-            return _Regression(total.mean, *parts)
-        return ClassPrediction(total.log_probs, total.entropy * (-logits).sigmoid().squeeze(-1))
+        return self.plain.predictive(first).with_epistemic_share(logits)
 
-    def share_loss(self, teacher: Prediction, output: Tensor) -> Tensor:
-        """What the student minimises besides the cross-entropy. Its gradient goes to r alone."""
-        self._check_shape(teacher, output)
+    def cross_entropy(self, teacher: Prediction, output: Tensor) -> Tensor:
+        """With the shares' loss, whose gradient goes to r alone."""
+        is_classes = hasattr(teacher, "log_probs")
+        self._check_shape(teacher, output, is_classes)
         first, logits = self.split(output)
         # Detached, or the student would bend its prediction to suit its shares.
         student = self.plain.predictive(first.detach())
-        if isinstance(teacher, GaussianMixture):
-            return _regression_share_loss(teacher, student, logits)
-        return _class_share_loss(teacher, student, logits.squeeze(-1))
+        if is_classes:
+            share_loss = _class_share_loss(teacher, student, logits.squeeze(-1))
+        else:
+            share_loss = _regression_share_loss(teacher, student, logits)
+        return self.plain.cross_entropy(teacher, first) + share_loss
 
     def split(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """A plain student's outputs, and the shares' logits."""
-        width = output.shape[-1]
-        if isinstance(self.plain, HeteroscedasticGaussian):
-            shares = width // 3
-        else:
-            shares = width // 2 if isinstance(self.plain, Bernoulli) else 1
-        first, logits = output.split([width - shares, shares], -1)
-        return first, logits.to(torch.promote_types(logits.dtype, torch.float32))
+        """A plain student's outputs, and the shares' logits on a last axis."""
+        axis, each = self.labelling.class_dim, self.plain.outputs_per_target
+        shares = output.shape[axis] // (each + 1) if each else 1
+        first, logits = output.split([output.shape[axis] - shares, shares], axis)
+        return first, logits.movedim(axis, -1).to(torch.promote_types(logits.dtype, torch.float32))
 
-    def _check_shape(self, teacher: Prediction, output: Tensor) -> None:
-        if isinstance(teacher, GaussianMixture):
-            *rows, count = teacher.mean.shape
-            width, layout = 3 * count, "D means, D log variances and D epistemic shares"
-        elif isinstance(self.plain, Bernoulli):
-            *rows, _ = teacher.log_probs.shape
+    def _check_shape(self, teacher: Prediction, output: Tensor, is_classes: bool) -> None:
+        each, axis = self.plain.outputs_per_target, self.labelling.class_dim
+        shape = list(teacher.log_probs.shape if is_classes else teacher.mean.shape)
+        if self.plain.squashing == "softmax":
+            shape[axis] += 1
+            layout = "the teacher's C logits and then one epistemic share"
+        elif is_classes and each:
             # The probabilities of one label have no axis for labels, but the output does.
-            count = rows.pop() if len(rows) > 1 and len(rows) >= output.ndim else 1
-            width, layout = 2 * count, "the teacher's K logits and then K epistemic shares"
-        else:
-            *rows, count = teacher.log_probs.shape
-            width, layout = count + 1, "the teacher's C logits and then one epistemic share"
-        if output.shape != (expected := (*rows, width)):
+            shape = shape[:-1] if len(shape) > max(2, output.ndim) else [*shape[:-1], 1]
+            shape[-1] *= 2
+            layout = "the teacher's K logits and then K epistemic shares"
+        elif each:
+            shape[-1] *= each + 1
+            layout = f"a plain student's {each}·D outputs and then D epistemic shares"
+        else:  # The plain student's width is its family's own affair.
+            return
+        if output.shape != tuple(shape):
             raise ValueError(
                 f"The student's output has shape {tuple(output.shape)}, but with epistemic=True it "
-                f"needs {expected}: {layout}. Give its last layer {width} outputs."
+                f"needs {tuple(shape)}: {layout}. Give its last layer {shape[axis]} outputs."
             )
 
 
@@ -87,7 +94,7 @@ def _class_share_loss(teacher: Prediction, student: Prediction, logits: Tensor) 
     # A single draw has no spread of its own: all of its disagreement is with the student.
     spread = getattr(teacher, "mutual_information", 0)
     probs, noise = teacher.probs.to(logits.device), (teacher.entropy - spread).to(logits.device)
-    total = -(probs * student.log_probs.where(probs != 0, 0)).sum(-1)
+    total = -(probs * student.log_probs.where(probs != 0, 0)).sum(student.labelling.class_dim)
     disagreement = (total - noise).clamp(min=0)
     return (disagreement * softplus(-logits) + noise * softplus(logits)).mean()
 
@@ -100,17 +107,3 @@ def _regression_share_loss(teacher: Prediction, student: Prediction, logits: Ten
     noise = (teacher.variance - spread).clamp(min=0).to(logits.device)
     losses = (disagreement * (-logits).exp() + noise * logits) / student.variance
     return 0.5 * losses.sum(-1).mean()
-
-
-class _Regression(GaussianPrediction):
-    """Knows how much of each output's variance is epistemic, but not how the outputs covary."""
-
-    def __init__(self, mean: Tensor, epistemic_variance: Tensor, noise_variance: Tensor) -> None:
-        super().__init__(mean, epistemic_variance, noise_variance, blocks=None)
-
-    @property
-    def covariance(self) -> Tensor:
-        lacks("covariance", "a student treats each input alone. Predict with its teacher")
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        return GaussianMixture.log_prob(self, y)

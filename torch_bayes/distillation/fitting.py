@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..checks import DivergenceError, all_finite, divergence_message
 from ..compiling.tracing import Level
-from ..data.batches import Batch
+from ..data.batches import Batch, device_of
 from ..data.minibatches import Streamed, form_of, tensors_of
 from ..randomness import seeded
 from ..samples.collecting import STEPS_BETWEEN_CHECKS, next_draw
-from .blocks import Blocks, Student, fingerprint
+from .blocks import Blocks, Learner, fingerprint
 from .teachers import ChainTeacher
 
 
@@ -42,7 +42,7 @@ class BlockFitter:
     def fit(
         self,
         run: Run,
-        student: Student,
+        student: Learner,
         stream: Iterator[Batch],
         usual: Batch,
         steps: int,
@@ -58,10 +58,8 @@ class BlockFitter:
         def circumstances() -> list[Any]:
             return [level, form_of(usual), *settings, *fingerprint(self.teacher, student)]
 
-        def check(targets: Tensor) -> None:
-            if self._blocks is not None:
-                self._blocks.loss.check_targets(targets)
-
+        with seeded(seed, "trial", device=device_of(self.teacher.model)):
+            check = self.teacher.check(usual).stacked
         minibatches, end = Streamed([stream], usual, check), run.steps_taken + steps
         if circumstances() != self._built_for:
             self._blocks = Blocks(self.teacher, student, required)

@@ -1,37 +1,36 @@
 """The two kinds of teacher: a chain that is still running, and a posterior that is finished."""
 
 import math
+from collections.abc import Sized
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from ..checks import DivergenceError
+from ..compiling.objective import Loss
 from ..data.batches import Batch, Forward, call_model, device_of
-from ..data.examples import checked_targets
-from ..infinite import InfiniteNetwork
-from ..likelihoods.base import Likelihood, checked_likelihood
+from ..data.examples import check_finite
+from ..likelihoods import Likelihood
+from ..likelihoods.base import checked_likelihood
+from ..likelihoods.checking import TargetCheck
 from ..likelihoods.slips import check_batch
 from ..models.derivatives import InnerDerivatives
 from ..models.stage import Stage
+from ..predicting import Posterior
 from ..predicting.network import RepeatedPredictions
-from ..prediction import GaussianMixture, Prediction
-from ..samplers import SGFS, Sampler, SubsampledMetropolis
-from ..samples import Samples
+from ..prediction import Prediction
+from ..samplers import Sampler
+from ..samplers.unknowns import check_apart
 from ..samples.collecting import Thinning
-
-
-class Posterior(Protocol):
-    """Anything with a likelihood whose ``predict(x)`` gives a ``Prediction``."""
-
-    @property
-    def likelihood(self) -> Likelihood | None: ...
-    def predict(self, x: Any) -> Prediction: ...
+from ..screening import rows
 
 
 class Teacher(Protocol):
     likelihood: Likelihood
     #: The objects whose state a checkpoint must hold.
     parts: dict[str, Any]
+
+    def check_data(self, data: Any, batch_size: int | None, is_first: bool) -> None: ...
 
     def advance(self, batch: Batch) -> tuple[float | None, bool]:
         """Take a step. Returns its loss, if any, and whether the student should learn from it."""
@@ -49,7 +48,7 @@ class ChainTeacher:
         thinning: Thinning,
         forward: Forward | None,
     ) -> None:
-        if isinstance(sampler, SGFS | SubsampledMetropolis):
+        if getattr(sampler, "closure_kind", None) in ("per_example", "rows"):
             raise TypeError(
                 f"{type(sampler).__name__} needs a closure of its own. Collect its draws in "
                 "tb.Samples, and pass those to tb.Distiller.from_posterior."
@@ -58,6 +57,7 @@ class ChainTeacher:
         self.likelihood, self.thinning = checked_likelihood(likelihood), thinning
         self.forward, self._predict = forward, RepeatedPredictions()
         self._derivatives = InnerDerivatives()
+        check_apart(sampler, likelihood)
         self.parts = {
             "teacher": model,
             "likelihood": likelihood,
@@ -65,28 +65,39 @@ class ChainTeacher:
             "sampler_scheduler": scheduler,
         }
 
+    def check_data(self, data: Any, batch_size: int | None, is_first: bool) -> None:
+        if getattr(self.sampler, "closure_kind", None) == "whole_data":
+            rows.check_whole_data(self.sampler, data, batch_size)
+        if is_first:
+            rows.check_data(
+                self.sampler, self.model, self.likelihood, data, batch_size, self.forward
+            )
+
+    def loss(self) -> Loss:
+        num_data = self.sampler.param_groups[0].get("num_data", 1)
+        return Loss(self.model, self.likelihood, self.forward, num_data)
+
     def advance(self, batch: Batch) -> tuple[float | None, bool]:
-        inputs, targets = batch.to(device_of(self.model))
-        if targets is None:
+        moved, loss_on = batch.to(device_of(self.model)), self.loss()
+        if moved.targets is None:
             raise ValueError(
                 'The teacher needs targets: give (x, y) as a tuple, or a mapping with "labels". A '
                 "list [x, y] counts as two batches."
             )
 
         if not self.sampler.steps_taken:
-            self._check(Batch(inputs, targets).mapped(Tensor.detach))
+            self.check(moved)
 
         def closure() -> Tensor:
             self.sampler.zero_grad()
-            output = self._derivatives.run(lambda: call_model(self.model, inputs, self.forward))
-            loss = self.likelihood.loss(output, targets)
+            loss = self._derivatives.run(lambda: loss_on(moved))
             loss.backward()
             return loss
 
         loss = self.sampler.step(closure)
         if not math.isfinite(value := loss.item()):
             try:
-                checked_targets(batch)
+                check_finite(batch, self.likelihood.known_values)
             except ValueError as error:  # A bad row is no fault of lr.
                 step = self.sampler.steps_taken
                 raise DivergenceError(f"The chain has diverged by step {step}. {error}") from None
@@ -98,13 +109,14 @@ class ChainTeacher:
     def predict(self, inputs: Any) -> Prediction:
         return self._predict(self.model, (inputs, None), self.likelihood, self.forward)
 
-    def _check(self, batch: Batch) -> None:
-        stage = Stage(self.model)
+    def check(self, batch: Batch) -> TargetCheck:
+        stage, forward = Stage(self.model), self.likelihood.calling(self.forward)
 
         def run(inputs: Any) -> Tensor:
-            return stage.run(lambda own: call_model(own, inputs, self.forward))
+            return stage.run(lambda own: call_model(own, inputs, forward))
 
-        check_batch(self.likelihood, batch, self.model, run)
+        batch = batch.mapped(Tensor.detach).to(device_of(self.model))
+        return check_batch(self.likelihood, batch, self.model, run)
 
 
 class PosteriorTeacher:
@@ -118,17 +130,20 @@ class PosteriorTeacher:
             )
         self.posterior, self.draws, self.epistemic = posterior, draws, epistemic
         self.likelihood = checked_likelihood(posterior.likelihood)
-        # A process has read its network already, and runs none.
-        is_plain = forward is None or isinstance(posterior, InfiniteNetwork)
+        is_plain = forward is None or not getattr(posterior, "runs_network", True)
         self.options: dict[str, Any] = {} if is_plain else {"forward": forward}
         self.parts: dict[str, Any] = {}
+
+    def check_data(self, data: Any, batch_size: int | None, is_first: bool) -> None:
+        """Any inputs serve."""
 
     def advance(self, batch: Batch) -> tuple[float | None, bool]:
         return None, True
 
     def predict(self, inputs: Any) -> Prediction:
-        posterior = self.posterior
-        if isinstance(posterior, Samples) and self.draws and len(posterior) > self.draws:
+        posterior: Any = self.posterior
+        has_draws = isinstance(posterior, Sized) and hasattr(posterior, "subset")
+        if has_draws and self.draws and len(posterior) > self.draws:
             return posterior.subset(self.draws).predict((inputs, None), **self.options)
         prediction = posterior.predict((inputs, None), **self.options)
         if self.epistemic:
@@ -138,8 +153,10 @@ class PosteriorTeacher:
 
 def _check_disagreement(whole: Prediction) -> None:
     """A whole posterior that lacks it would pass for a single draw, and teach that it is zero."""
-    name = "epistemic_variance" if isinstance(whole, GaussianMixture) else "mutual_information"
-    if not hasattr(whole, name):
+    for head in whole.heads.values():
+        _check_disagreement(head)
+    name = "mutual_information" if hasattr(whole, "log_probs") else "epistemic_variance"
+    if not whole.heads and not hasattr(whole, name):
         raise ValueError(
             f"epistemic=True needs the teacher's {name}, but its predict(x) gives none. Distil "
             "Samples that hold two draws or more, such as laplace.sample(100)."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks import all_finite, check_fits
-from ..data.batches import NO_INPUTS, batches
+from ..data.batches import NO_INPUTS, Forward, batches
 from .moments import Moments
 from .quadrature import recomputed
 from .reading import Reader
@@ -32,9 +32,9 @@ class Kernel:
             self._readers[shape] = Reader(self.trace, self.trace.shapes(shape))
         return self._readers[shape]
 
-    def inputs(self, x: Any) -> Tensor:
+    def inputs(self, x: Any, forward: Forward | None = None) -> Tensor:
         """All of the examples in one tensor, on the model's device."""
-        parts = [self._unpacked(batch.inputs) for batch in batches(x)]
+        parts = [self._unpacked(self.trace.fed_by(forward, batch.inputs)) for batch in batches(x)]
         if others := [part for part in parts if not isinstance(part, Tensor) or not part.ndim]:
             raise TypeError(
                 "InfiniteNetwork takes each batch's inputs as one tensor with a row for each "

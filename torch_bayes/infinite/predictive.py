@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..checks import check_fits
-from ..predicting.logits import average_over_logits
-from ..predicting.network import join
-from ..prediction.base import Prediction
+from ..predicting.logits import average_over_outputs
+from ..prediction.base import Prediction, join
 from ..prediction.gaussian import GaussianPrediction, square_root
 from .classification import Classification
 from .fitting import LatentPosterior, Problem
@@ -64,7 +63,9 @@ class ProcessFit:
             mean, variances = torch.cat(means), torch.cat(spreads)
         mean, variances, noise = map(self._cast, (mean, variances, posterior.noise.expand_as(mean)))
         blocks = functools.partial(_independent_outputs, variances)
-        return GaussianPrediction(mean, variances, noise, blocks, covariance)
+        return GaussianPrediction(
+            mean, variances, noise, blocks, covariance, self.problem.likelihood.labelling
+        )
 
     def _classify(self, posterior: Classification, x: Tensor, draws: int, seed: int) -> Prediction:
         cross, prior = self._cross(x), self.problem.kernel.diagonal(x, self.variances)
@@ -74,7 +75,7 @@ class ProcessFit:
             return torch.einsum("sk,rck->src", normals, roots[rows])
 
         logits = self._cast(cross @ posterior.weights)
-        return average_over_logits(self.problem.likelihood, logits, deviations, draws, seed)
+        return average_over_outputs(self.problem.likelihood, logits, deviations, draws, seed)
 
     def _cross(self, x: Tensor) -> Tensor:
         return self.problem.kernel.matrix(x, self.problem.inputs, self.variances)

@@ -1,31 +1,29 @@
 """The infinite network, as users meet it."""
 
-import copy
 import warnings
 from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal
 
 from ..checks import as_count, as_seed
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
-from ..likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
-from ..likelihoods.base import one_of
+from ..likelihoods import Likelihood
 from ..models import names
 from ..models.names import Groups, Names
 from ..prediction.base import Prediction
 from ..priors import Prior
 from ..progress import progress_bar
-from . import tuning
-from .fitting import LatentPosterior, Problem
+from ..storage.files import PathLike
+from . import storing, tuning
+from .fitting import LatentPosterior, Problem, solvable
 from .kernel import Kernel
 from .operations import REGISTERED, LayerRule, Registration
 from .predictive import ProcessFit
 from .tracing import Trace
 from .tuning import ScaleTuning
-from .variances import Role, Variances, variances_of
+from .variances import Role, Variances, as_gaussians, variances_of
 
 
 class InfiniteNetwork:
@@ -56,6 +54,8 @@ class InfiniteNetwork:
     Neal (1996), "Bayesian learning for neural networks", chapter 2; Lee and others (2018), "Deep
     neural networks as Gaussian processes".
     """
+
+    runs_network = False  # So the distiller's forward= is for the student alone.
 
     def __init__(self, prior: Prior, *, forward: Forward | None = None) -> None:
         if not isinstance(prior, Prior):
@@ -155,9 +155,7 @@ class InfiniteNetwork:
             likelihood: ``tb.Gaussian``, which is exact; or ``tb.Categorical`` or ``tb.Bernoulli``,
                 by the Laplace approximation over the logits.
         """
-        likelihood = one_of((Gaussian, Categorical, Bernoulli), likelihood, "InfiniteNetwork")
-        problem = Problem.of(self._kernel, copy.deepcopy(likelihood), data)
-        self._fit = self._solved(problem)
+        self._fit = self._solved(Problem.of(self._kernel, solvable(likelihood), data))
         return self
 
     def predict(
@@ -169,6 +167,7 @@ class InfiniteNetwork:
         draws: int = 1024,
         seed: int = 0,
         batch_size: int | None = None,
+        forward: Forward | None = None,
     ) -> Prediction:
         """The posterior predictive, in the model's float type. For regression the outputs are
 
@@ -180,11 +179,40 @@ class InfiniteNetwork:
             joint: For regression, adds ``covariance`` over the inputs and ``sample_functions``.
             draws, seed: Class probabilities are an average over so many draws of the logits.
             batch_size: The most rows to work on at once. None chooses it.
+            forward: ``forward(model, x)``, which may prepare the inputs before it calls the model.
         """
         draws, seed, fit = as_count("draws", draws, least=2), as_seed(seed), self._fitted()
         batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
         with torch.set_grad_enabled(differentiable):
-            return fit.predict(self._kernel.inputs(x), joint, draws, seed, batch_size)
+            return fit.predict(self._kernel.inputs(x, forward), joint, draws, seed, batch_size)
+
+    def save(self, path: PathLike) -> None:
+        """Write the examples, the prior's scales and the likelihood to a safetensors file."""
+        storing.save(path, self._fitted(), self.prior.model)
+
+    @classmethod
+    @torch.inference_mode(False)
+    def load(
+        cls,
+        path: PathLike,
+        model: nn.Module,
+        likelihood: Likelihood | None = None,
+        *,
+        forward: Forward | None = None,
+    ) -> Self:
+        """Open a file from ``save``, for a model of the same architecture, with any weights.
+
+        This takes as long as ``fit``: the file holds n examples, and not their n² factors.
+        """
+        saved = storing.load(path, model, likelihood, forward)
+        self = cls(saved.prior, forward=forward)
+        inputs, targets = (each.to(self._kernel.trace.device) for each in saved.examples)
+        problem = Problem(
+            self._kernel, solvable(saved.likelihood), inputs, targets, saved.fingerprint
+        )
+        self._fit = self._solved(problem)
+        self._fit.tuning = saved.tuning
+        return self
 
     @overload
     def log_evidence(self, *, differentiable: Literal[False] = False) -> float: ...
@@ -245,12 +273,8 @@ class InfiniteNetwork:
                 max_iterations,
                 bar.update,
             )
-        distributions = dict(self.prior.distributions)
-        for name, variance in variances.items():
-            positions = [1] * (self._parameter(name).ndim - 2) if variance.ndim else []
-            scale = variance.sqrt().reshape([*variance.shape, *positions])
-            distributions[name] = Normal(torch.zeros_like(scale), scale)
-        self.prior = Prior(self.prior.model, distributions)
+        model = self.prior.model
+        self.prior = Prior(model, self.prior.distributions | as_gaussians(variances, model))
         if std is not None:
             fit.problem.likelihood.std = std.cpu()
         self._fit = self._solved(fit.problem)

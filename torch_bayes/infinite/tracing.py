@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -47,6 +47,32 @@ class Trace:
                 f"{str(error).rstrip('.')}. It must take one tensor, and not branch on its values "
                 "or its shape."
             ) from error
+
+    def fed_by(self, forward: Forward | None, x: Any) -> Any:
+        """What another ``forward`` passes to the model, which here is never run."""
+        if forward is None or forward is self.root.call:
+            return x
+        given, marker = list[Any](), torch.empty(0)
+
+        def record(*args: Any, **kwargs: Any) -> Tensor:
+            given.extend([*args, *kwargs.values()])
+            return marker
+
+        problem = None
+        try:
+            if (
+                self.root.call is None
+                and forward(cast(nn.Module, record), x) is marker
+                and len(given) == 1
+            ):
+                return given[0]
+        except (AttributeError, IndexError, RuntimeError) as error:
+            problem = error
+        raise ValueError(
+            "This process has read its network already, so predict's forward= can only prepare the "
+            "inputs of one that has none, as in lambda model, x: model(x / 255). Give any other to "
+            "tb.InfiniteNetwork."
+        ) from problem
 
     def module(self, node: fx.Node) -> nn.Module:
         return self.root.get_submodule(str(node.target))

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
 from ..priors import Prior
@@ -31,6 +31,15 @@ def variances_of(prior: Prior, roles: Mapping[str, Role], device: torch.device) 
         std = _checked_std(name, prior.distributions[name], role).to(device, torch.float64)
         variances[name] = _shared(name, std.square(), prior.model.get_parameter(name).ndim, role)
     return variances
+
+
+def as_gaussians(variances: Variances, model: nn.Module) -> dict[str, Distribution]:
+    found = dict[str, Distribution]()
+    for name, variance in variances.items():
+        positions = [1] * (model.get_parameter(name).ndim - 2) if variance.ndim else []
+        scale = variance.sqrt().reshape([*variance.shape, *positions])
+        found[name] = Normal(torch.zeros_like(scale), scale)
+    return found
 
 
 def _checked_std(name: str, distribution: Distribution, role: Role) -> Tensor:

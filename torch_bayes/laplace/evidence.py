@@ -160,8 +160,8 @@ def _squares(fit: Fit) -> dict[str, Tensor]:
     return {name: weight.double().square() for name, weight in fit.weights().items()}
 
 
-def _targets_by_part(fit: Fit) -> int:
-    return fit.targets * len(fit.squares) // fit.parts
+def _targets_by_part(fit: Fit) -> Tensor:
+    return fit.targets_by_output().view(fit.parts, -1).sum(1)
 
 
 def _limited(step: Tensor) -> Tensor:

@@ -11,12 +11,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data.batches import Batch, batches, is_one_batch
-from ..data.examples import checked_batches, checked_targets
+from ..data.examples import checked_batches
 from ..data.fingerprint import Fingerprint
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Likelihood
+from ..likelihoods.checking import TargetCheck
+from ..likelihoods.hessians import OutputHessian
+from ..likelihoods.parameters import checked_value
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
-from .outputs import OutputHessian, observe
+from .outputs import observe
 from .structures import Structure
 
 MOST_BYTES_IN_PARTS = 1 << 29
@@ -31,7 +34,8 @@ class Fit:
         parts: 1, or the number of Gaussian outputs if each has its own part of the curvature.
         std: The Gaussian noise level that the curvature was summed at.
         squares: Each Gaussian output's sum of squared errors.
-        targets: The examples, or tokens, that have a target.
+        targets: What the loss divides by: the examples, or tokens, that have a target.
+        counts: Each Gaussian output's number of targets, if some are missing.
     """
 
     network: Network
@@ -41,8 +45,12 @@ class Fit:
     std: Tensor | None
     squares: Tensor
     log_likelihood: float = 0.0
-    targets: int = 0
+    targets: float = 0
     fingerprint: Fingerprint = dataclasses.field(default_factory=Fingerprint)
+    counts: Tensor | None = None
+
+    def targets_by_output(self) -> Tensor:
+        return torch.full_like(self.squares, self.targets) if self.counts is None else self.counts
 
     def weights(self) -> dict[str, Tensor]:
         return {name: self.network.parameters[name].detach() for name in self.plan.shapes}
@@ -64,24 +72,35 @@ class Fit:
     def log_likelihood_at(self, std: Tensor | None) -> float:
         if std is None:
             return self.log_likelihood
-        normaliser = self.targets * (2 * math.pi * std.square()).log()
+        normaliser = self.targets_by_output() * (2 * math.pi * std.square()).log()
         return -0.5 * float((self.squares / std.square() + normaliser).sum())
 
 
 def noise_of(likelihood: Likelihood) -> Tensor | None:
     """A checked copy of a Gaussian's std, which users may set at any time."""
-    return Gaussian(likelihood.std).std if isinstance(likelihood, Gaussian) else None
+    if not likelihood.offers("residuals"):
+        return None
+    return checked_value("std", likelihood.std, positive=True)
 
 
-def peek(data: Any, batch_size: int | None) -> tuple[Batch, Iterator[Batch]]:
-    """The first batch with any examples, and all the batches, from one reading of ``data``."""
-    stream = (batch for batch in checked_batches(data, batch_size) if batch.size())
+def peek(data: Any, likelihood: Likelihood) -> tuple[Batch, Iterator[tuple[Batch, str]]]:
+    """The first batch with any examples, and all with their places, in one reading of ``data``."""
+    stream = checked_batches(data, likelihood.known_values)
     if (first := next(stream, None)) is None:
         raise ValueError(
             "There are no data: they are empty, or an iterator that has been used up. Pass "
             "tensors, a list or a DataLoader, which can be read again."
         )
-    return first, itertools.chain([first], stream)
+    return first[0], itertools.chain([first], stream)
+
+
+def cut(
+    placed: Iterable[tuple[Batch, str]], check: TargetCheck, size: int | None
+) -> Iterator[Batch]:
+    """Each is checked first, so that an error has the user's own row number."""
+    for batch, where in placed:
+        check(batch.targets, where)
+        yield from batches(batch, size)
 
 
 def count_examples(data: Any) -> int | None:
@@ -109,22 +128,26 @@ def fit_curvature(
     curvatures = structure.empty(plan.blocks, parts, network.device)
     fit = Fit(network, plan, curvatures, parts, std, torch.zeros((), dtype=torch.float64))
     generator = torch.Generator().manual_seed(seed)
-    columns = 0 if plan.head_only else min(mc_samples or plan.output_size, 16)
+    is_plain = likelihood.offers("curvature") and likelihood.outputs_per_target is not None
+    is_plain = is_plain or likelihood.squashing is not None
+    columns = 0 if plan.head_only and is_plain else min(mc_samples or plan.output_size, 16)
 
     def add(batch: Batch, linear: Linearisation) -> None:
-        targets = checked_targets(batch)
-        log_likelihood, squares, hessian = observe(likelihood, linear.output, targets)
-        _add_curvature(fit, linear, hessian, mc_samples, generator)
-        fit.log_likelihood += log_likelihood
-        fit.squares = fit.squares + squares
-        fit.targets += int(hessian.counted.sum())
-        fit.fingerprint = fit.fingerprint.including(batch, targets)
+        seen = observe(likelihood, linear.output, batch.targets)
+        _add_curvature(fit, linear, seen.hessian, mc_samples, generator)
+        fit.log_likelihood += seen.log_likelihood
+        fit.squares = fit.squares + seen.squares
+        fit.counts = seen.counts if fit.counts is None else fit.counts + seen.counts
+        fit.targets += seen.terms
+        fit.fingerprint = fit.fingerprint.including(batch, likelihood.known_values(batch.targets))
         if bar is not None:
-            bar.update(len(targets))
+            bar.update(batch.size())
 
     for_each_pass(network, plan, chunks(network, plan, data, None, columns), False, add)
     if not fit.targets:
-        raise ValueError("Every label is −100, so no example counts. Pass labelled data.")
+        raise ValueError(
+            "Every label is −100 or missing, so no example counts. Pass labelled data."
+        )
     for curvature in curvatures:
         if not curvature.is_finite():
             raise ValueError(
@@ -143,7 +166,7 @@ def _add_curvature(
     generator: torch.Generator,
 ) -> None:
     remaining, head_inputs = list(fit.curvatures), linear.head_inputs()
-    if head_inputs is not None:
+    if head_inputs is not None and hessian.is_plain:
         head = [fit.plan.blocks[fit.plan.head or 0]]
         for curvature in (c for c in fit.curvatures if c.blocks == head and c.serves_head):
             for part in range(fit.parts):
@@ -178,8 +201,7 @@ def _directions(
     output, shape = linear.output, hessian.diagonal.shape
 
     def rooted(vectors: Tensor) -> Tensor:
-        columns = hessian.root_times(vectors.reshape(-1, *shape))
-        return columns.to(output.dtype).reshape(-1, *output.shape)
+        return hessian.like(output, hessian.root_times(vectors.reshape(-1, *shape)))
 
     if mc_samples is not None:
         for group in linear.column_groups(range(mc_samples)):

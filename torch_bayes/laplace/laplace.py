@@ -8,23 +8,22 @@ import torch
 from torch import nn
 
 from ..checks import as_count, as_real, as_seed
-from ..data.batches import Forward
+from ..data.batches import Forward, batches
 from ..data.fingerprint import Fingerprint
-from ..likelihoods import Bernoulli, Categorical, Likelihood
-from ..likelihoods.base import one_of
+from ..likelihoods import Likelihood
+from ..likelihoods.fisher import with_curvature
 from ..models import names
 from ..models.names import Groups, Names
-from ..prediction.base import Prediction
+from ..prediction.base import NO_JOINT_CLASSES, Prediction
 from ..priors import Prior
 from ..progress import progress_bar
 from ..samples import Samples
 from ..storage.files import PathLike
 from . import evidence, prior, storing, structures, symmetry
 from .evidence import Evidence, Hyperparameters, Tuning
-from .fitting import Fit, count_examples, fit_curvature, noise_of, peek
+from .fitting import Fit, count_examples, cut, fit_curvature, noise_of, peek
 from .linearisation import Plan
 from .network import ONE_PASS_AT_A_TIME, Network
-from .outputs import KINDS
 from .predictive import Predictor
 from .prior import PriorPrecision, given_precision
 from .probe import make_plan
@@ -40,7 +39,8 @@ class Laplace:
 
     Args:
         model: The trained network, in float32 or float64.
-        likelihood: What its outputs mean. ``laplace.likelihood`` is a copy.
+        likelihood: What its outputs mean. ``laplace.likelihood`` is a copy, whose own parameters
+            stay at the values that they have.
         structure: ``"full"``; ``"kron"``, with two Kronecker factors for each Linear layer and
             convolution and the diagonal for other parameters; ``"diag"``; or ``"gram"``, which is
             ``"full"`` held by its rows, for fewer targets than weights. ``"dense"`` and
@@ -81,7 +81,8 @@ class Laplace:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
         structure = structures.named(structure).name
-        self.model, self._likelihood = model, copy.deepcopy(one_of(KINDS, likelihood, "Laplace"))
+        own = copy.deepcopy(with_curvature(likelihood)).requires_grad_(False)
+        self.model, self._likelihood = model, own
         self._structure, self._subset = structure, names.as_names(subset, "subset")
         self._mc_samples = (
             None if mc_samples is None else as_count("mc_samples", mc_samples, least=1)
@@ -158,15 +159,16 @@ class Laplace:
             batch_size: The most rows to run at once. Large batches are cut to fit in any case.
             progress: Whether to show a progress bar. None shows it for long fits in a terminal.
         """
-        known, (first, stream) = names.aliases(self.model), peek(data, batch_size)
-        network, structure = Network(self.model, self._forward), structures.named(self.structure)
+        known, (first, placed) = names.aliases(self.model), peek(data, self.likelihood)
+        first, structure = next(batches(first, batch_size)), structures.named(self.structure)
+        network = Network(self.model, self.likelihood.calling(self._forward))
         chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
         with (
             network.differentiating(),
             progress_bar("curvature", "examples", progress, count_examples(data)) as bar,
         ):
             plan, calls = make_plan(network, self.model, chosen, last_layer, first)
-            network.check_for_slips(self.likelihood, first)
+            stream = cut(placed, network.check_for_slips(self.likelihood, first), batch_size)
             self._resolved(self.prior_precision, known, plan, network)
             structure.warn_of_losses(plan.blocks, network.model)
             symmetries = symmetry.Symmetries.of(network, plan, calls, first)
@@ -282,23 +284,24 @@ class Laplace:
             joint: For regression, adds ``covariance`` over the inputs and ``sample_functions``.
             link: For classes, ``"probit"`` divides each logit by √(1 + π·variance/8), and
                 ``"monte_carlo"`` averages over draws, with the logits' correlations.
-            draws: The draws for that, and for ``mutual_information`` under either link.
+            draws: The draws for that, for ``mutual_information`` under either link, and for the
+                mixture that any other likelihood but a Gaussian one gives.
             seed: Fixes the draws.
             batch_size, forward: As for ``fit`` and the constructor.
         """
         if link not in ("probit", "monte_carlo"):
             raise ValueError(f'link must be "probit" or "monte_carlo", but is {link!r}.')
         draws, seed = as_count("draws", draws, least=2), as_seed(seed)
-        predictor = self._predictor(self._fitted(may_be_stale=True)).with_forward(forward)
+        predictor = self._predictor(self._fitted(may_be_stale=True))
+        predictor = predictor.with_forward(forward and self.likelihood.calling(forward))
         shared = (x, self.likelihood, batch_size, differentiable)
         with predictor.network.differentiating(), torch.set_grad_enabled(differentiable):
-            if not isinstance(self.likelihood, Categorical | Bernoulli):
+            if self.likelihood.offers("noise_under"):
                 return predictor.regress(*shared, joint)
-            if joint:
-                raise ValueError(
-                    "joint=True is for regression: classes have no covariance over inputs."
-                )
-            return predictor.classify(*shared, probit=link == "probit", draws=draws, seed=seed)
+            if joint and self.likelihood.squashing:
+                raise ValueError(NO_JOINT_CLASSES)
+            probit = link == "probit" and self.likelihood.squashing is not None
+            return predictor.average(*shared, joint, probit=probit, draws=draws, seed=seed)
 
     def sample(
         self, n: int, *, seed: int | None = None, directory: PathLike | None = None
@@ -324,13 +327,23 @@ class Laplace:
         settings = storing.FitSettings(
             *given, self._mc_samples, self._seed, self._symmetries, self.tuning
         )
-        storing.save(path, fit, settings, hyper)
+        storing.save(path, fit, settings, hyper, has_forward=self._forward is not None)
 
     @classmethod
     @torch.inference_mode(False)
-    def load(cls, path: PathLike, model: nn.Module, *, forward: Forward | None = None) -> Self:
-        """Open a file from ``save``, for a model that holds the weights that were fitted."""
-        fit, saved = storing.load(path, model, forward)
+    def load(
+        cls,
+        path: PathLike,
+        model: nn.Module,
+        likelihood: Likelihood | None = None,
+        *,
+        forward: Forward | None = None,
+    ) -> Self:
+        """Open a file from ``save``, for a model that holds the weights that were fitted.
+
+        ``likelihood`` is needed only if no file can hold it, as with ``tb.FromDistribution``.
+        """
+        fit, saved = storing.load(path, model, likelihood, forward)
         self = cls.__new__(cls)
         self.model, self._likelihood, self._forward = model, saved.likelihood, forward
         self._structure, self._subset = saved.structure, saved.subset

@@ -15,6 +15,7 @@ from ..checks import all_finite
 from ..data.batches import Batch, Forward, call_model, uncompiled
 from ..data.targets import as_columns
 from ..likelihoods.base import Likelihood
+from ..likelihoods.checking import TargetCheck
 from ..likelihoods.slips import check_batch
 from ..models.derivatives import InnerDerivatives
 from ..samples.copies import private_copy
@@ -105,8 +106,8 @@ class Network:
                 param.requires_grad_(False)
 
     @torch.no_grad()
-    def check_for_slips(self, likelihood: Likelihood, batch: Batch) -> None:
-        check_batch(likelihood, batch.rows(slice(2)).to(self.device), self.model, self)
+    def check_for_slips(self, likelihood: Likelihood, batch: Batch) -> TargetCheck:
+        return check_batch(likelihood, batch.rows(slice(2)).to(self.device), self.model, self)
 
     def change_in(self, model: nn.Module) -> str | None:
         """The first tensor in which ``model`` differs from this copy."""

@@ -17,13 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..checks import all_finite, check_fits
 from ..data.batches import NO_INPUTS, Batch, Forward, batches
-from ..likelihoods import Gaussian, HeteroscedasticGaussian, Likelihood
+from ..likelihoods import Likelihood
 from ..likelihoods.slips import check_outputs
-from ..predicting.logits import average_over_logits
-from ..predicting.network import concatenate, join
+from ..predicting.logits import average_over_outputs
 from ..prediction import ClassPrediction, Prediction
 from ..prediction.averaging import Average
-from ..prediction.base import lacks
+from ..prediction.base import concatenate, join, lacks
 from ..prediction.gaussian import GaussianPrediction
 from ..priors.padding import restore_padding
 from ..samples import Samples
@@ -129,12 +128,13 @@ class Predictor:
         _check_finite(output, variances)
         return _gaussian(likelihood, output, variances, spreads, covariance)
 
-    def classify(
+    def average(
         self,
         x: Any,
         likelihood: Likelihood,
         batch_size: int | None,
         differentiable: bool,
+        joint: bool,
         *,
         probit: bool,
         draws: int,
@@ -148,12 +148,12 @@ class Predictor:
                 with torch.no_grad():
                     again = functools.partial(self.network, batch.inputs)
                     check_outputs(likelihood, output, self.network.model, again)
-            if waiting or not (probit or self._has_whole_spread(linear)):
+            if joint or waiting or not (probit or self._has_whole_spread(linear)):
                 waiting.append(batch)
                 return
             spread, sampled = self._spread(linear, whole=not probit), None
             if type(spread) is not Spread:
-                sampled = average_over_logits(
+                sampled = average_over_outputs(
                     likelihood, output, spread.deviations, draws, seed, keep=not probit
                 )
             if probit or sampled is None:
@@ -164,8 +164,8 @@ class Predictor:
         if waiting:
             parts += self._sample_weights(waiting, likelihood, differentiable, draws, seed)
         if any(isinstance(part, _WithoutDraws) for part in parts):
-            return _WithoutDraws(concatenate([part.log_probs for part in parts], 0))
-        return join(parts)
+            return _WithoutDraws.like(join([_WithoutDraws.like(part) for part in parts]))
+        return join(parts, joint=joint)
 
     def _for_each_pass(
         self,
@@ -251,6 +251,10 @@ class Predictor:
 
 
 class _WithoutDraws(ClassPrediction):
+    @classmethod
+    def like(cls, other: Prediction) -> Prediction:
+        return cls(other.kept()["log_probs"], labelling=other.labelling)
+
     @property
     def mutual_information(self) -> Tensor:
         lacks(
@@ -274,11 +278,13 @@ def _probit(
     moderation = (1 + math.pi / 8 * spread.variances.reshape(output.shape)).rsqrt()
     moderated = likelihood.predictive(output * moderation)
     if sampled is None:
-        return _WithoutDraws(moderated.log_probs)
+        return _WithoutDraws.like(moderated)
     # The draws' entropies are set against their own average, not the probit's, so that the
     # probit's error does not pass for disagreement.
     mean_entropy = (moderated.entropy - sampled.mutual_information).clamp(min=0)
-    return ClassPrediction(moderated.log_probs, mean_entropy)
+    return ClassPrediction(
+        moderated.kept()["log_probs"], mean_entropy, labelling=moderated.labelling
+    )
 
 
 def _gaussian(
@@ -289,19 +295,18 @@ def _gaussian(
     covariance: Tensor | None,
 ) -> Prediction:
     means: Tensor | None = None
-    if isinstance(likelihood, Gaussian):
-        mean, noise = output, likelihood.predictive(output).variance
-    else:
-        mean, log_variance = HeteroscedasticGaussian.split(output)
-        variances, variance_of_log = HeteroscedasticGaussian.split(variances)
-        noise = (log_variance + variance_of_log / 2).exp()  # The mean of a log-normal.
-        indices = torch.arange(output.numel(), device=output.device).view_as(output).chunk(2, -1)[0]
+    mean, noise = output, likelihood.noise_under(output, variances)
+    if (count := noise.shape[-1]) < output.shape[-1]:
+        mean, variances = output[..., :count], variances[..., :count]
+        indices = torch.arange(output.numel(), device=output.device).view_as(output)[..., :count]
         means = indices[0].flatten()
         if covariance is not None:
             covariance = covariance[indices.reshape(-1, 1), indices.flatten()]
     blocks: Callable[[], Iterator[Tensor]] | None = functools.partial(_blocks, spreads, means)
     known = all(spread.whole for spread in spreads)
-    return GaussianPrediction(mean, variances, noise, blocks if known else None, covariance)
+    return GaussianPrediction(
+        mean, variances, noise, blocks if known else None, covariance, likelihood.labelling
+    )
 
 
 def _blocks(spreads: Sequence[Spread], means: Tensor | None) -> Iterator[Tensor]:

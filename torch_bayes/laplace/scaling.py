@@ -1,14 +1,15 @@
 """Starts a regression's head on its targets' scale, so that they need no standardising."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..data.examples import checked_targets
-from ..data.targets import as_columns, matched
+from ..data.batches import Batch
+from ..data.targets import as_columns, observed
 from ..likelihoods.base import Likelihood
-from .fitting import noise_of, peek
+from .fitting import noise_of
 from .linearisation import Plan, chunks
 from .network import Network
 
@@ -29,22 +30,24 @@ class Survey(NamedTuple):
         return self.spreads.square().mean().sqrt().expand(std.shape)
 
 
-def survey(data: Any, likelihood: Likelihood) -> Survey:
-    """Checks all the data, so that training cannot fail on them halfway."""
-    is_gaussian, examples, count, origin = noise_of(likelihood) is not None, 0, 0, None
-    moments = torch.zeros(2, 1, dtype=torch.float64)
-    for batch in peek(data, None)[1]:
-        examples += len(targets := checked_targets(batch))
+def survey(data: Iterable[Batch], likelihood: Likelihood) -> Survey:
+    """Reads all the data, so that training cannot fail on them halfway."""
+    is_gaussian, examples, origin = noise_of(likelihood) is not None, 0, None
+    moments = torch.zeros(3, 1, dtype=torch.float64)
+    for batch in data:
+        examples += batch.size()
         if is_gaussian:
-            rows = as_columns(targets).detach().flatten(0, -2).cpu().double()
+            own = observed(batch.targets, likelihood.ignore_nan)
+            rows, known = (
+                as_columns(each).detach().flatten(0, -2).cpu().double()
+                for each in (own.filled(0), own.only_known(torch.ones_like(own.y)))
+            )
             origin = (
                 rows[0] if origin is None else origin
             )  # Or a large mean would swamp the spread.
-            count, moments = (
-                count + len(rows),
-                moments + torch.stack([rows - origin, (rows - origin).square()]).sum(1),
-            )
-    means, squares = moments / max(count, 1)
+            rows = (rows - origin) * known
+            moments = moments + torch.stack([known, rows, rows.square()]).sum(1)
+    means, squares = moments[1:] / moments[0].clamp(min=1)
     spreads = (squares - means.square()).clamp(min=0).sqrt()
     return Survey(
         examples, means + (0 if origin is None else origin), spreads.where(spreads > 0, 1)
@@ -53,7 +56,7 @@ def survey(data: Any, likelihood: Likelihood) -> Survey:
 
 @torch.no_grad()
 def start_head(
-    network: Network, plan: Plan, data: Any, found: Survey
+    network: Network, plan: Plan, likelihood: Likelihood, data: Any, found: Survey
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Rescales a fresh head.
 
@@ -64,9 +67,9 @@ def start_head(
         return {}, {}
     batch = next(chunks(network, plan, data, None, columns=1))
     output = network(batch.inputs).cpu().double()
-    targets = matched(checked_targets(batch), output.shape).cpu()
     errors, variances = (
-        (targets - each).square().flatten(0, -2).sum(0) for each in (output, found.means)
+        likelihood.residuals(each, batch.targets).y.square().flatten(0, -2).sum(0)
+        for each in (output, found.means.expand_as(output))
     )
     is_fresh = bool((errors > _FRESH * variances).all())
 

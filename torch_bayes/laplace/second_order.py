@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.examples import checked_targets
 from ..likelihoods.base import Likelihood
 from .evidence import Hyperparameters, assess, reestimated
 from .fitting import Fit
 from .linearisation import chunks
-from .outputs import observe
 from .problem import TrainingProblem, floored
 from .structures.correlated import as_matrices, as_vector
 
@@ -39,8 +37,8 @@ class _Energy:
         for batch in chunks(self.network, problem.plan, problem.data, None, columns=1):
             with torch.no_grad():
                 output = self.network(batch.inputs)
-            hessian = observe(problem.likelihood, output, targets := checked_targets(batch))[2]
-            self.batches.append((batch.inputs, targets, int(hessian.counted.sum())))
+            count = problem.likelihood.count_terms(batch.targets, output.ndim).sum().item()
+            self.batches.append((batch.inputs, batch.targets, count))
 
     def vector(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return as_vector([block.join(tensors) for block in self.blocks], self.blocks).double()

@@ -1,14 +1,15 @@
 """A fit in a file. The weights stay with the user: the file holds their digests."""
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import likelihoods
 from ..data.batches import Forward
 from ..data.fingerprint import Fingerprint
 from ..likelihoods.base import Likelihood
+from ..likelihoods.storing import PREFIX, described, packed, restored
 from ..models.layers import Layers, check_same_layers, layers_of
 from ..models.wrappers import plain_names
 from ..storage import files
@@ -18,7 +19,6 @@ from .evidence import Hyperparameters, Tuning
 from .fitting import Fit
 from .linearisation import Plan
 from .network import Network
-from .outputs import KINDS
 from .prior import PriorPrecision, as_given
 from .symmetry import HiddenLayer, Symmetries
 
@@ -36,7 +36,9 @@ class FitSettings(NamedTuple):
     tuning: Tuning | None
 
 
-def save(path: files.PathLike, fit: Fit, settings: FitSettings, hyper: Hyperparameters) -> None:
+def save(
+    path: files.PathLike, fit: Fit, settings: FitSettings, hyper: Hyperparameters, has_forward: bool
+) -> None:
     tensors = {
         f"curvature.{index}.{name}": tensor
         for index, curvature in enumerate(fit.curvatures)
@@ -46,27 +48,36 @@ def save(path: files.PathLike, fit: Fit, settings: FitSettings, hyper: Hyperpara
         "settings": _record_of(settings, fit, hyper),
         "model": _description(fit.network),
         "layers": layers_of(fit.network.model),
-        "has_forward": fit.network.forward is not None,
+        "has_forward": has_forward,
         "plan": fit.plan._asdict() | {"blocks": [block._asdict() for block in fit.plan.blocks]},
         "parts": fit.parts,
         "std": None if fit.std is None else fit.std.tolist(),
         "squares": fit.squares.tolist(),
         "log_likelihood": fit.log_likelihood,
         "targets": fit.targets,
+        "counts": fit.targets_by_output().tolist(),
         "fingerprint": fit.fingerprint._asdict(),
     }
     extra = {f"extra.{name}": alpha for name, alpha in hyper.precisions.items()}
-    files.write(path, "laplace", metadata, tensors | extra)
+    files.write(path, "laplace", metadata, tensors | extra | packed(settings.likelihood))
 
 
 def load(
-    path: files.PathLike, model: nn.Module, forward: Forward | None
+    path: files.PathLike, model: nn.Module, likelihood: Likelihood | None, forward: Forward | None
 ) -> tuple[Fit, FitSettings]:
-    network = Network(model, forward)
     with files.reading(path, "laplace") as file:
         metadata, tensors = file.metadata, file.tensors()
     with files.parsing(path):
-        settings = _settings_from(metadata["settings"], tensors)
+        saved = metadata["settings"]
+        if saved["std"] is not None and not any(name.startswith(PREFIX) for name in tensors):
+            tensors[f"{PREFIX}std"] = torch.tensor(saved["std"], dtype=torch.float64)  # Format 1.
+        saved = saved | {"likelihood": str(saved["likelihood"])}
+    if likelihood is None and "stands_in" in saved:
+        saved |= saved["stands_in"]
+    likelihood = restored(saved, tensors, likelihood, path).requires_grad_(False)
+    network = Network(model, likelihood.calling(forward))
+    with files.parsing(path):
+        settings = _settings_from(saved, tensors, likelihood)
     try:
         structure = structures.named(settings.structure)
     except ValueError:
@@ -85,15 +96,15 @@ def load(
     if metadata["version"] == 1:
         layers = _layers_of_format_1(layers, network)
     check_same_layers(layers, network.model, path)
-    if has_forward and forward is None:
-        raise ValueError(f"{path} was fitted with forward=, which no file can hold: pass it again.")
+    files.check_forward(has_forward, forward, path)
     return fit, settings
 
 
 def _record_of(settings: FitSettings, fit: Fit, hyper: Hyperparameters) -> dict[str, Any]:
     precision = settings.prior_precision
     return {
-        "likelihood": next(k.__name__ for k in KINDS if isinstance(settings.likelihood, k)),
+        **described(settings.likelihood),
+        **_stand_in(settings.likelihood),
         "std": None if hyper.std is None else hyper.std.tolist(),
         "structure": settings.structure,
         "subset": settings.subset,
@@ -105,11 +116,25 @@ def _record_of(settings: FitSettings, fit: Fit, hyper: Hyperparameters) -> dict[
     }
 
 
-def _settings_from(saved: dict[str, Any], tensors: dict[str, Tensor]) -> FitSettings:
+def _stand_in(likelihood: Likelihood) -> dict[str, Any]:
+    """A subclass that keeps the library's loss opens as its base, unless ``load`` is given it."""
+    base = next(kind for kind in type(likelihood).__mro__ if kind.__module__.startswith("torch_b"))
+    if base is type(likelihood) or base is Likelihood or not likelihood.offers("curvature"):
+        return {}
+    if not likelihood.is_from_library("curvature") or "stored_settings" in vars(type(likelihood)):
+        return {}
+    plain = copy.copy(likelihood)
+    plain.__class__ = base
+    return {"stands_in": described(plain)}
+
+
+def _settings_from(
+    saved: dict[str, Any], tensors: dict[str, Tensor], likelihood: Likelihood
+) -> FitSettings:
     precisions = {k[6:]: t.clone() for k, t in tensors.items() if k.startswith("extra.")}
-    kind, layers = getattr(likelihoods, saved["likelihood"]), saved["hidden_layers"]
+    layers = saved["hidden_layers"]
     return FitSettings(
-        kind() if saved["std"] is None else kind(saved["std"]),
+        likelihood,
         saved["structure"],
         saved["subset"],
         saved["prior_precision"] or as_given(precisions),
@@ -130,7 +155,7 @@ def _fit_from(
         _read(Block, block | {"shapes": {n: tuple(shape) for n, shape in block["shapes"].items()}})
         for block in metadata["plan"]["blocks"]
     ]
-    parts, curvatures = metadata["parts"], []
+    parts, curvatures, counts = metadata["parts"], [], metadata.get("counts")
     for index, (kind, own) in enumerate(structure.pieces(blocks)):
         names = kind.layout(own, parts)
         held = {n: tensors[f"curvature.{index}.{n}"].to(network.device, copy=True) for n in names}
@@ -145,6 +170,7 @@ def _fit_from(
         metadata["log_likelihood"],
         metadata["targets"],
         _read(Fingerprint, metadata["fingerprint"]),
+        None if counts is None else torch.tensor(counts, dtype=torch.float64),
     )
 
 

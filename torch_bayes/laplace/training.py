@@ -4,14 +4,14 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import as_count, as_real, as_seed
 from ..data.batches import Forward
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Likelihood
 from ..models import names
 from ..models.names import Groups, Names
 from ..priors import Prior
@@ -20,7 +20,7 @@ from ..samples.copies import private_copy
 from . import structures
 from .evidence import Hyperparameters, Tuning, tied
 from .first_order import train_by_adam
-from .fitting import noise_of, peek
+from .fitting import cut, noise_of, peek
 from .laplace import Laplace
 from .network import Network
 from .prior import (
@@ -115,14 +115,19 @@ def train_with_evidence(
     lr = None if lr is None else as_real("lr", lr, positive=True)
     batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
 
-    network = Network(model, forward)
-    found = survey(data, likelihood)
+    network, is_gaussian = (
+        Network(model, likelihood.calling(forward)),
+        likelihood.offers("residuals"),
+    )
+    first, placed = peek(data, likelihood)
     with network.differentiating():
-        plan, _ = make_plan(network, model, names.chosen("all", known), False, peek(data, None)[0])
-        is_gaussian = isinstance(likelihood, Gaussian)
-        strides, reaches = start_head(network, plan, data, found) if is_gaussian else ({}, {})
-    if noise and isinstance(likelihood, Gaussian):
-        likelihood.std = _FIRST_NOISE * found.spread_like(likelihood.std)
+        plan, _ = make_plan(network, model, names.chosen("all", known), False, first)
+        found = survey(cut(placed, network.check_for_slips(likelihood, first), None), likelihood)
+        strides, reaches = (
+            start_head(network, plan, likelihood, data, found) if is_gaussian else ({}, {})
+        )
+    if noise and is_gaussian:
+        likelihood.std = _FIRST_NOISE * found.spread_like(cast(Tensor, likelihood.std))
     structure = structure or _cheapest_sound_structure(found.examples * plan.output_size, plan.size)
     kind = structures.named(structure)
     if kind.is_exact and (lr, batch_size) != (None, None):

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..data.batches import Batch, tensors_in
-from ..data.targets import AXIS_FIX, IGNORED, SHIFT_FIX, is_readable, warn_of_probabilities
-from .base import Likelihood
-from .bernoulli import Bernoulli
-from .categorical import Categorical
-from .heteroscedastic import HeteroscedasticGaussian
+from ..data.labels import AXIS_FIX, SHIFT_FIX, Labelling
+from ..data.targets import is_readable
+from .base import Likelihood, warn_of_probabilities
+from .checking import TargetCheck
 
+_MOVE_THEM = "Move them there with forward=lambda model, x: model(x).movedim(1, -1)."
 _PRODUCTS = {"linear", "matmul", "einsum", "cdist"}
 _CONVOLUTIONS = {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in "123"}
 
@@ -30,14 +30,15 @@ def check_outputs(
     if not output.numel() or output.is_meta or not is_readable(output):
         return
     output = output.detach()
-    is_categorical = _is(likelihood, Categorical)
-    if (is_categorical or _is(likelihood, Bernoulli)) and _lies_in_unit_interval(output):
-        name = "softmax" if is_categorical and _sums_to_one(output) else _squashing(output, again)
-        if name is not None:
-            warn_of_probabilities("Categorical" if is_categorical else "Bernoulli", name)
+    squashing = likelihood.squashing if _is_plain(likelihood) else None
+    if squashing and _lies_in_unit_interval(output):
+        is_softmax = squashing == "softmax" and _sums_to_one(output)
+        if (name := "softmax" if is_softmax else _squashing(output, again)) is not None:
+            warn_of_probabilities(likelihood, name)
             return
+    has_blocks = _is_plain(likelihood) and (likelihood.outputs_per_target or 1) > 1
     if (
-        (is_categorical or _is(likelihood, HeteroscedasticGaussian))
+        (has_blocks or (squashing == "softmax" and likelihood.labelling.class_dim == -1))
         and output.ndim > 2
         and output.shape[1] in _widths(model)
         and _Pass.of(again).gives_axis_one_of(output)
@@ -45,21 +46,28 @@ def check_outputs(
         warnings.warn(
             f"The model's last layer puts its {output.shape[1]} outputs on axis 1 of "
             f"{tuple(output.shape)}, but tb.{type(likelihood).__name__} reads the last axis. "
-            f"{AXIS_FIX}",
+            f"{_MOVE_THEM if has_blocks else AXIS_FIX}",
             stacklevel=2,
         )
 
 
 def check_batch(
     likelihood: Likelihood, batch: Batch, model: nn.Module, run: Callable[[Any], Tensor]
-) -> None:
+) -> TargetCheck:
     """For the first batch of a fit. ``run(inputs)`` gives the outputs, the same at each call."""
     output = run(batch.inputs)
     check_outputs(likelihood, output, model, lambda: run(batch.inputs))
-    labels = batch.targets
-    if not (_is(likelihood, Categorical) and isinstance(labels, Tensor) and labels.ndim == 2):
+    if _is_plain(likelihood) and likelihood.squashing == "softmax":
+        _check_shift(likelihood.labelling, batch, run, output)
+    return TargetCheck(likelihood, output, batch.targets)
+
+
+def _check_shift(
+    labelling: Labelling, batch: Batch, run: Callable[[Any], Tensor], output: Tensor
+) -> None:
+    if labelling.shifted or not isinstance(labels := batch.targets, Tensor) or labels.ndim != 2:
         return
-    counted = labels != IGNORED
+    counted = labels != labelling.ignore_index
     for tokens in tensors_in(batch.inputs):
         is_alike = (
             tokens.shape == labels.shape == output.shape[:-1] and tokens.dtype == labels.dtype
@@ -119,9 +127,9 @@ class _Pass(TorchFunctionMode):
         )
 
 
-def _is(likelihood: Likelihood, kind: type[Likelihood]) -> bool:
+def _is_plain(likelihood: Likelihood) -> bool:
     """A subclass with its own formulas may want its outputs in another form."""
-    return type(likelihood).predictive is kind.predictive
+    return likelihood.is_from_library("predictive")
 
 
 def _lies_in_unit_interval(output: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """From a network's outputs on batches to a prediction."""
 
 from .network import predict
+from .posterior import Posterior
 
-__all__ = ["predict"]
+__all__ = ["Posterior", "predict"]

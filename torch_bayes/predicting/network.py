@@ -1,18 +1,18 @@
 """Runs a predictor over batches, and predicts with a plain network."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_fits
 from ..data.batches import NO_INPUTS, Forward, batches, call_model, device_of
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..likelihoods.slips import check_outputs
 from ..models.stage import Stage
-from ..prediction import ClassPrediction, GaussianMixture, Prediction
+from ..prediction import Prediction
+from ..prediction.base import join
 
 
 def predict(
@@ -61,7 +61,8 @@ class RepeatedPredictions:
         self, model: nn.Module, x: Any, likelihood: Likelihood, forward: Forward | None
     ) -> Prediction:
         stage, is_first = Stage(model, earlier=self._stage), self._stage is None
-        outputs = _outputs(stage, x, likelihood if is_first else None, forward, None, False)
+        call = likelihood.calling(forward)
+        outputs = _outputs(stage, x, likelihood if is_first else None, call, None, False)
         with torch.no_grad():
             prediction = join([likelihood.predictive(output) for output in outputs])
         if is_first:
@@ -79,7 +80,7 @@ def outputs_of(
 ) -> Iterator[Tensor]:
     """Each batch's, in eval mode. The first is looked over for slips."""
     stage = Stage(model, differentiable=differentiable)
-    return _outputs(stage, x, likelihood, forward, batch_size, differentiable)
+    return _outputs(stage, x, likelihood, likelihood.calling(forward), batch_size, differentiable)
 
 
 def _outputs(
@@ -107,36 +108,3 @@ def inputs_of(x: Any, model: nn.Module, batch_size: int | None) -> Iterator[Any]
         yield batch.to(device).inputs
     if batch is None:
         raise ValueError(NO_INPUTS)
-
-
-def join(parts: Sequence[Prediction], *, joint: bool = False) -> Prediction:
-    """The predictions of successive batches, from the same draws, as one."""
-    first = parts[0]
-    if isinstance(first, GaussianMixture):
-        mixtures = cast(Sequence[GaussianMixture], parts)
-        means = concatenate([part.means for part in mixtures], 1)
-        variances = concatenate([part.noise_variances for part in mixtures], 1)
-        return GaussianMixture(means, variances, first.weights, joint)
-    if joint:
-        raise ValueError("joint=True is for regression: classes have no covariance over inputs.")
-
-    classes = cast(Sequence[ClassPrediction], parts)
-    entropies = [part.mean_entropy for part in classes if part.mean_entropy is not None]
-    draws = [part.draws for part in classes if part.draws is not None]
-    return ClassPrediction(
-        concatenate([part.log_probs for part in classes], 0),
-        concatenate(entropies, 0) if entropies else None,
-        (concatenate([each for each, _ in draws], 1), draws[0][1]) if draws else None,
-    )
-
-
-def concatenate(parts: Sequence[Tensor], example_axis: int) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    if len(shapes := {tuple(part.shape[example_axis + 1 :]) for part in parts}) > 1:
-        raise ValueError(
-            f"The batches give outputs of different shapes, {sorted(shapes)} for each example. Pad "
-            "them to one length, or predict one batch at a time."
-        )
-    check_fits(sum(part.nbytes for part in parts), "The result", "Pass fewer inputs at a time.")
-    return torch.cat(list(parts), example_axis)

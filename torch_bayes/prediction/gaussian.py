@@ -1,16 +1,20 @@
 """A regression whose posterior over functions is Gaussian."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from statistics import NormalDist
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..checks import as_count, check_fits
-from ..data.targets import matched
-from .base import lacks, tail_of
-from .gaussian_mixture import GaussianMixture
+from ..data.labels import Labelling
+from ..data.targets import Target
+from ..randomness import as_generator
+from .base import Prediction, concatenate, lacks, tail_of
+from .gaussian_mixture import NOISELESS, GaussianMixture, is_noiseless, normal_like
 
 
 class GaussianPrediction(GaussianMixture):
@@ -21,6 +25,7 @@ class GaussianPrediction(GaussianMixture):
         blocks: Yields the covariances among each example's own K outputs, as successive tensors
             (rows, K, K). None if those are not known.
         covariance: That of ``mean.flatten()``, for a joint prediction.
+        labelling: Says whether NaN is a missing target.
     """
 
     def __init__(
@@ -30,15 +35,27 @@ class GaussianPrediction(GaussianMixture):
         noise_variance: Tensor,
         blocks: Callable[[], Iterable[Tensor]] | None,
         covariance: Tensor | None = None,
+        labelling: Labelling = Prediction.labelling,
     ) -> None:
         total = epistemic_variance + noise_variance
-        super().__init__(mean[None], total[None], mean.new_ones(1), covariance is not None)
+        joint = covariance is not None
+        super().__init__(mean[None], total[None], mean.new_ones(1), joint, labelling)
         self._epistemic_variance, self._noise_variance = epistemic_variance, noise_variance
         self._blocks, self._covariance = blocks, covariance
 
     @property
     def epistemic_variance(self) -> Tensor:
         return self._epistemic_variance
+
+    @property
+    def mutual_information(self) -> Tensor:
+        if is_noiseless(self._noise_variance):
+            lacks("mutual_information", NOISELESS)
+        return (self._epistemic_variance / self._noise_variance).log1p() / 2
+
+    @property
+    def is_average(self) -> bool:
+        return True
 
     @property
     def covariance(self) -> Tensor:
@@ -50,29 +67,61 @@ class GaussianPrediction(GaussianMixture):
         half_width = -NormalDist().inv_cdf(tail_of(level)) * self.variance.sqrt()
         return self.mean - half_width, self.mean + half_width
 
-    def sample_functions(self, k: int, *, generator: torch.Generator | None = None) -> Tensor:
+    def sample(
+        self, k: int, *, seed: int | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
+        k, generator, mean = as_count("k", k, least=1), as_generator(seed, generator), self.mean
+        check_fits(4 * k * mean.nbytes, f"{k} targets for each input", "Ask for fewer.")
+        if self.joint:
+            functions = self.sample_functions(k, generator=generator)
+        else:
+            deviations = [
+                square_root(blocks) @ normal_like(blocks[..., :1].expand(-1, -1, k), generator)
+                for blocks in self._covariances_within_examples("targets to sample")
+            ]
+            functions = mean + torch.cat(deviations).movedim(-1, 0).reshape(k, *mean.shape).to(mean)
+        return functions + self._noise_variance.sqrt() * normal_like(functions, generator)
+
+    def sample_functions(
+        self, k: int, *, seed: int | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
         k, mean, covariance = as_count("k", k, least=1), self.mean, self.covariance
+        generator = as_generator(seed, generator)
         check_fits(k * mean.nbytes, f"{k} functions", "Ask for fewer.", mean.device)
         device = generator.device if generator else "cpu"
         noise = torch.randn(k, mean.numel(), generator=generator, dtype=mean.dtype, device=device)
         return mean + (noise.to(mean.device) @ square_root(covariance).T).view(k, *mean.shape)
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        mean = self.mean
-        stds = self._noise_variance.flatten(1).double().sqrt()
-        residuals = (matched(y, mean.shape).to(mean.device) - mean).flatten(1) / stds
+    def given(self, y: Target) -> Prediction:
+        if (std := self._observed(y).std) is None:
+            return self
+        other = copy.copy(self)
+        other._noise_variance = self._noise_variance + std.to(self.means).square()
+        other.noise_variances = (other._noise_variance + self._epistemic_variance)[None]
+        return other
+
+    def log_prob(self, y: Target) -> Tensor:
+        mean, own = self.mean, self._observed(y)
+        if own.std is None and is_noiseless(self._noise_variance):
+            lacks("log_prob", NOISELESS)
+        noise = self._noise_variance + (0 if own.std is None else own.std**2)
+        stds, known = (
+            noise.flatten(1).double().sqrt(),
+            own.only_known(torch.ones_like(mean)).flatten(1),
+        )
+        residuals = own.only_known(own.filled(0) - mean).flatten(1) / stds
         identity = torch.eye(stds.shape[1], dtype=stds.dtype, device=stds.device)
         parts, start = [], 0
-        for blocks in self._covariances_within_examples():
+        for blocks in self._covariances_within_examples("log_prob"):
             rows = slice(start, start := start + len(blocks))
-            root = square_root(blocks.double()) / stds[rows].unsqueeze(2)
+            root = square_root(blocks.double()) * known[rows, :, None] / stds[rows, :, None]
             cholesky = torch.linalg.cholesky(root @ root.mT + identity)
             white = torch.linalg.solve_triangular(cholesky, residuals[rows, :, None], upper=False)
             scales = cholesky.diagonal(dim1=1, dim2=2) * stds[rows] * math.sqrt(2 * math.pi)
-            parts.append(-(white[..., 0].square() / 2 + scales.log()).sum(1))
+            parts.append(-(white[..., 0].square() / 2 + known[rows] * scales.log()).sum(1))
         return torch.cat(parts).to(mean.dtype)
 
-    def _covariances_within_examples(self) -> Iterable[Tensor]:
+    def _covariances_within_examples(self, wanted: str) -> Iterable[Tensor]:
         if self._covariance is not None:
             examples = len(self.mean)
             size = len(self._covariance) // examples
@@ -80,11 +129,28 @@ class GaussianPrediction(GaussianMixture):
             return [pairs.diagonal(dim1=0, dim2=2).movedim(-1, 0)]
         if self._blocks is None:
             lacks(
-                "log_prob",
+                wanted,
                 "an example has too many outputs for their covariance to be kept. Pass joint=True "
                 "to predict, with a few examples at a time",
             )
         return self._blocks()
+
+
+class SplitGaussian(GaussianPrediction):
+    """A student's: it knows each output's epistemic variance, but not how the outputs covary."""
+
+    def __init__(self, mean: Tensor, epistemic_variance: Tensor, noise_variance: Tensor) -> None:
+        super().__init__(mean, epistemic_variance, noise_variance, blocks=None)
+
+    @property
+    def covariance(self) -> Tensor:
+        lacks("covariance", "a student treats each input alone. Predict with its teacher")
+
+    sample, log_prob = GaussianMixture.sample, GaussianMixture.log_prob
+
+    def joined(self, others: Sequence[Self], joint: bool) -> Prediction:
+        each = [(p.mean, p._epistemic_variance, p._noise_variance) for p in (self, *others)]
+        return SplitGaussian(*(concatenate(parts, 0) for parts in zip(*each, strict=True)))
 
 
 def square_root(covariances: Tensor) -> Tensor:

@@ -1,20 +1,30 @@
 """A Gaussian for each draw."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
 from ..checks import as_count, check_fits
-from ..data.targets import matched
-from .base import ONE_NETWORK, Prediction, lacks, log_average, tail_of
+from ..data.labels import Labelling
+from ..data.targets import Observed, Target, can_look, is_readable, observed, refuse_rows
+from ..randomness import as_generator
+from .base import Prediction, Tensors, by_row, concatenate, picks, shares, tail_of, weighted
+from .components import Components
+from .mixture import Mixture
 
 _VALUES_AT_ONCE = 1 << 20  # Of a mixture. Formulas make several temporaries of that size.
+NOISELESS = (
+    'its targets have no noise but their own error bars. Pass those, as {"y": y, "std": std}, '
+    "to log_prob or to given"
+)
 
 
-class GaussianMixture(Prediction):
+class GaussianMixture(Mixture):
     """A mixture of Gaussians, one for each draw.
 
     Args:
@@ -22,56 +32,74 @@ class GaussianMixture(Prediction):
         noise_variances: The same shape.
         weights: (S,), summing to 1.
         joint: Whether to offer ``covariance`` and ``sample_functions``.
+        labelling: Says whether NaN is a missing target.
     """
 
     def __init__(
-        self, means: Tensor, noise_variances: Tensor, weights: Tensor, joint: bool = False
+        self,
+        means: Tensor,
+        noise_variances: Tensor,
+        weights: Tensor,
+        joint: bool = False,
+        labelling: Labelling = Prediction.labelling,
     ) -> None:
         self.means, self.noise_variances = means, noise_variances
-        self.weights, self.joint = weights, joint
+        self.weights, self.joint, self.labelling = weights, joint, labelling
 
     def __repr__(self) -> str:
         return f"Prediction(mean of shape {tuple(self.means.shape[1:])})"
 
     @property
     def mean(self) -> Tensor:
-        return self._in_chunks(lambda means, _: self._average(means))
+        return self._in_chunks(lambda means, _: weighted(self.weights, means))
 
     @property
     def variance(self) -> Tensor:
-        return self._in_chunks(lambda means, noise: self._average(self._squares(means) + noise))
+        return self._in_chunks(
+            lambda means, noise: weighted(self.weights, self._squares(means) + noise)
+        )
 
     @property
     def epistemic_variance(self) -> Tensor:
-        if len(self.means) == 1:
-            lacks("epistemic_variance", ONE_NETWORK)
-        return self._in_chunks(lambda means, _: self._average(self._squares(means)))
+        self._require_draws("epistemic_variance")
+        return self._in_chunks(lambda means, _: weighted(self.weights, self._squares(means)))
 
     @property
-    def covariance(self) -> Tensor:
-        self._require_joint("covariance")
-        deviations = (self.means - self.mean).flatten(1)
-        size = deviations.shape[1] ** 2 * deviations.itemsize
-        check_fits(size, "The covariance", "Use fewer inputs, or sample_functions.")
-        return deviations.T @ (self.weights.unsqueeze(1) * deviations)
+    def mutual_information(self) -> Tensor:
+        if is_noiseless(self.noise_variances):
+            self._lacks("mutual_information", NOISELESS)
+        return super().mutual_information
 
-    def sample_functions(self, k: int, *, generator: torch.Generator | None = None) -> Tensor:
-        self._require_joint("functions to sample")
-        k = as_count("k", k, least=1)
-        check_fits(k * self.means[0].nbytes, f"{k} functions", "Ask for fewer.")
-        weights = self.weights.to(generator.device if generator else "cpu")
-        return self.means[weights.multinomial(k, True, generator=generator).to(self.means.device)]
+    def sample(
+        self, k: int, *, seed: int | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
+        k, generator, means = as_count("k", k, least=1), as_generator(seed, generator), self.means
+        check_fits(4 * k * means[0].nbytes, f"{k} targets for each input", "Ask for fewer.")
+        rows = torch.arange(means.shape[1], device=means.device)
+        chosen = picks(self.weights, k, len(rows), self.joint, generator), rows
+        means = means[chosen]
+        return means + self.noise_variances[chosen].sqrt() * normal_like(means, generator)
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        y = matched(y, self.means.shape[1:]).to(self.means.device)
-        rows = max(1, _VALUES_AT_ONCE * len(y) // max(1, self.means.numel()))
-        chunks = self.means.split(rows, 1), self.noise_variances.split(rows, 1), y.split(rows)
-        parts = []
-        for means, variances, own in zip(*chunks, strict=True):
-            squares = (own - means).square() / variances
-            log_densities = -0.5 * (squares + (2 * math.pi * variances).log())
-            parts.append(log_average(log_densities, self.weights))
-        return torch.cat(parts)
+    def given(self, y: Target) -> Prediction:
+        if (std := self._observed(y).std) is None:
+            return self
+        variances = self.noise_variances + std.to(self.means).square()
+        return GaussianMixture(self.means, variances, self.weights, self.joint, self.labelling)
+
+    def log_probs_by_draw(self, y: Target) -> tuple[Tensor, Tensor]:
+        own, parts = self._observed(y), []
+        if own.std is None and is_noiseless(self.noise_variances):
+            self._lacks("log_prob", NOISELESS)
+        step = max(1, _VALUES_AT_ONCE * len(own.y) // max(1, self.means.numel()))
+        for start in range(0, max(1, len(own.y)), step):
+            rows = slice(start, start + step)
+            part = Observed._make(None if each is None else each[rows] for each in own)
+            variances = self.noise_variances[:, rows] + (0 if part.std is None else part.std**2)
+            squares = (part.filled(0) - self.means[:, rows]).square() / variances
+            parts.append(
+                by_row(part.only_known(-0.5 * (squares + (2 * math.pi * variances).log())))
+            )
+        return torch.cat(parts, 1), self.weights
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         # By symmetry both ends are lower tails, where the normal distribution function is precise.
@@ -93,12 +121,9 @@ class GaussianMixture(Prediction):
             result[columns] = function(means[:, columns], noise[:, columns])
         return result.view(self.means.shape[1:])
 
-    def _squares(self, means: Tensor) -> Tensor:
-        return (means - self._average(means)).square()
-
     def _quantile(self, means: Tensor, stds: Tensor, tail: float) -> Tensor:
         def cdf(y: Tensor) -> Tensor:
-            return self._average(torch.erfc((means - y) / (stds * math.sqrt(2)))) / 2
+            return weighted(self.weights, torch.erfc((means - y) / (stds * math.sqrt(2)))) / 2
 
         with torch.no_grad():
             # The mixture's quantile lies between those of its components.
@@ -107,23 +132,71 @@ class GaussianMixture(Prediction):
                 middle = (low + high) / 2
                 below = cdf(middle) < tail
                 low, high = middle.where(below, low), high.where(below, middle)
-            density = self._average((-0.5 * ((high - means) / stds).square()).exp() / stds)
+            density = weighted(self.weights, (-0.5 * ((high - means) / stds).square()).exp() / stds)
             density = (density / math.sqrt(2 * math.pi)).clamp(min=torch.finfo(means.dtype).tiny)
         # This adds zero, and with it the gradient that the implicit function theorem gives.
         reached = cdf(high)
         return high - (reached - reached.detach()) / density
 
-    def _average(self, values: Tensor) -> Tensor:
-        # Not a matrix product, which autocast and TF32 would round coarsely.
-        return (self.weights.view(-1, *[1] * (values.ndim - 1)) * values).sum(0)
+    def summary(self) -> Tensor:
+        return self.variance
 
-    def _require_joint(self, name: str) -> None:
-        if len(self.means) == 1:
-            lacks(name, ONE_NETWORK)
-        if not self.joint:
-            lacks(name, "it treats each input alone. Pass joint=True to predict")
+    def joined(self, others: Sequence[Self], joint: bool) -> Prediction:
+        means = concatenate([part.means for part in (self, *others)], 1)
+        variances = concatenate([part.noise_variances for part in (self, *others)], 1)
+        return GaussianMixture(means, variances, self.weights, joint, self.labelling)
+
+    def kept(self) -> Tensors:
+        return {"means": self.means[0], "variances": self.noise_variances[0]}
+
+    def averaged(self, sums: Tensors, kept: Tensors, weights: Sequence[float]) -> Prediction:
+        own = shares(weights, means := kept["means"])
+        return GaussianMixture(means, kept["variances"], own, labelling=self.labelling)
+
+    def with_epistemic_share(self, logits: Tensor) -> Prediction:
+        from .gaussian import SplitGaussian  # It builds on this class.
+
+        parts = (self.variance * torch.sigmoid(sign * logits) for sign in (1, -1))
+        return SplitGaussian(self.mean, *parts)
+
+    def _draw_means(self) -> Tensor:
+        return self.means
+
+    def _components(self, rows: Tensor | slice) -> Components:
+        means, variances = (
+            each[:, rows].flatten(0, 1).double() for each in (self.means, self.noise_variances)
+        )
+        normal = Normal(means, variances.sqrt(), validate_args=False)
+        return Components([normal], len(self.means), means.ndim)
+
+    def _like(self) -> Tensor:
+        return self.means
+
+    def _observed(self, y: Target) -> Observed:
+        own = observed(y, self.labelling.ignore_nan, takes_std=True)
+        return with_checked_std(own.shaped(self.means.shape[1:], self.means.device))
 
 
-def summary(prediction: Prediction) -> Tensor:
-    """A tensor of the prediction's shape, which is finite only if the whole prediction is."""
-    return prediction.variance if isinstance(prediction, GaussianMixture) else prediction.probs
+def with_checked_std(own: Observed, look: bool = False) -> Observed:
+    """A missing target's error bar becomes 1."""
+    if own.std is None:
+        return own
+    std = own.std if own.mask is None else own.std.where(own.mask, 1)
+    if look or can_look(std):
+        wrong = ~(std.isfinite() & (std > 0))
+        refuse_rows(wrong, std, "Error bars must be finite and above 0, but one is {}".format)
+    return own._replace(std=std)
+
+
+def is_noiseless(variances: Tensor) -> bool:
+    """The least positive number stands for no noise, as formulas divide by it."""
+    if not variances.numel() or not is_readable(variances):
+        return False
+    return bool(variances[(0,) * variances.ndim] == torch.finfo(variances.dtype).tiny)
+
+
+def normal_like(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = generator.device if generator else like.device
+    return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=device).to(
+        like.device
+    )

@@ -1,9 +1,8 @@
 """Priors over a model's weights, from ``torch.distributions``."""
 
-import contextlib
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self, TypeGuard
 
 import torch
@@ -15,6 +14,7 @@ from ..data.batches import Forward
 from ..data.targets import is_readable
 from ..distributed import shards
 from ..likelihoods.base import Likelihood
+from ..likelihoods.validation import unvalidated
 from ..models import names
 from ..models.names import Names
 from ..samples import Samples
@@ -207,23 +207,6 @@ def is_centred_gaussian(distribution: Distribution) -> TypeGuard[Normal]:
     """Whether a precision says all that there is to say of it."""
     is_normal = isinstance(distribution, Normal) and not distribution.loc.any()
     return is_normal and scaling.has_density_of(Normal, distribution)
-
-
-@contextlib.contextmanager
-def unvalidated() -> Iterator[None]:
-    """Distributions look at their arguments unless torch's one switch for all of them is off."""
-    validating = True
-    with contextlib.suppress(Exception):  # In a trace, looking is itself the error.
-        Normal(0.0, -1.0)
-        validating = False
-    if not validating:
-        yield
-        return
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(True)
 
 
 def _support(distribution: Distribution) -> constraints.Constraint:

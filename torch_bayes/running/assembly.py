@@ -1,10 +1,9 @@
 """Puts the chains together: their data, their room in memory, and their starts."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..compiling.objective import Objective, on_a_replica
 from ..compiling.plan import why_step_matters
@@ -20,6 +19,7 @@ from ..data.minibatches import (
     peek,
     tensors_of,
 )
+from ..likelihoods.checking import TargetCheck
 from ..models.names import layer_of
 from ..randomness import keyed_seed, seeded
 from ..samplers import groups
@@ -61,16 +61,14 @@ def assembled(
         fall_back("The step cannot be compiled", obstacle, "", required=True)
     first, data = peek(data, batch_size)
     prior = template.penalty, template.num_data
-    objective, loss = on_a_replica(subject, forward, first, device, *prior)
-    screen = Screen(objective, loss, template.sampler, device)
+    objective, loss, check = on_a_replica(subject, forward, first, device, *prior)
+    screen = Screen(objective, loss, check, template.sampler, device)
     screen.check_stored(data, batch_size, thoroughly=False)
     if not is_stored(data):
         screen.check(first, " of the first batch")
     with seeded(seed, "trial", device=device):
         each = memory.bytes_a_chain(objective, weights, buffers, first.to(device), template.sampler)
-    minibatches, feeds, extra = _minibatches(
-        data, batch_size, first, count, seed, device, loss.check_targets
-    )
+    minibatches, feeds, extra = _minibatches(data, batch_size, first, count, seed, device, check)
     memory.check_chains_fit(count, each + extra, device)
     memory.warm_allocator()
     stacks = _starts(objective, template, [*weights, *buffers], init, count, seed)
@@ -126,11 +124,10 @@ def _minibatches(
     chains: int,
     seed: int,
     device: torch.device,
-    check: Callable[[Tensor], None],
+    check: TargetCheck,
 ) -> tuple[Minibatches, list[Feed], int]:
     """The source of minibatches, its places in any streams, and the bytes it takes for a chain."""
     if (whole := on_device(data, batch_size, device)) is not None:
-        check(cast(Tensor, whole.targets))
         if batch_size is None:
             return Resident(whole, None), [], 0
         shuffle = Shuffle(seed, chains, whole.size(), batch_size, device)
@@ -143,5 +140,5 @@ def _minibatches(
         )
     feeds = [Feed(keyed_seed(seed, "feed", chain)) for chain in range(chains)]
     streams = [feed.stream(data, batch_size) for feed in feeds]
-    streamed = Streamed(streams, first, check, keeping=not is_stored(data))
+    streamed = Streamed(streams, first, check.stacked, keeping=not is_stored(data))
     return streamed, feeds, 2 * sum(tensor.nbytes for tensor in tensors_of(first))

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..checks import DivergenceError
 from ..compiling.objective import Loss, Objective
 from ..data.batches import Batch, batches, is_one_batch
+from ..data.targets import Target
 from ..samplers import Gibbs, Sampler
 from ..samples.snapshots import Snapshot
 
@@ -18,7 +19,7 @@ NOISE = "likelihood.std"
 _LEAST_ROWS = 1024  # In a part of the data. Nothing is kept for a backward pass, so they fit.
 
 OwnTensors = Callable[[int], tuple[Snapshot, Snapshot]]
-Outputs = Callable[[Snapshot, Snapshot], tuple[Tensor, Tensor]]
+Outputs = Callable[[Snapshot, Snapshot], tuple[Tensor, Target]]
 
 
 class Hierarchy:
@@ -63,13 +64,17 @@ def outputs_on(
         # Interleaved, so that BatchNorm sees fair samples of sorted data.
         return (whole.rows(slice(first, None, count)) for first in range(count))
 
-    def run() -> tuple[Tensor, Tensor]:
+    def run() -> tuple[Tensor, Target]:
         moved = (batch.to(device) for batch in parts())
-        pairs = [(loss.output(batch), cast(Tensor, batch.targets)) for batch in moved]
-        return torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])
+        outputs, targets = zip(*((loss.output(b), b.targets) for b in moved), strict=True)
+        if isinstance(targets[0], Mapping):
+            return torch.cat(outputs), {
+                n: torch.cat([own[n] for own in targets]) for n in targets[0]
+            }
+        return torch.cat(outputs), torch.cat(targets)
 
     @torch.no_grad()
-    def outputs(weights: Snapshot, buffers: Snapshot) -> tuple[Tensor, Tensor]:
+    def outputs(weights: Snapshot, buffers: Snapshot) -> tuple[Tensor, Target]:
         return objective.call(run, weights, {name: b.clone() for name, b in buffers.items()})[0]
 
     return outputs

@@ -10,8 +10,8 @@ from ..checks import as_count, as_seed
 from ..compiling.tracing import level_for
 from ..data.batches import Forward
 from ..likelihoods.base import Likelihood, checked_likelihood
+from ..likelihoods.validation import unvalidated
 from ..priors import Prior
-from ..priors.prior import unvalidated
 from ..randomness import seeded
 from ..samples import Samples
 from ..samples.collecting import next_draw
@@ -142,6 +142,8 @@ def sample(
                 "fixed weights or likelihood": fixed,
                 "model": [subject.description(), structure_of(model)],
             }
+            if priors := likelihood.priors_by_tensor():
+                settings["likelihood's priors"] = priors
             identity = Identity(settings, data, template)
         # One chain's NaN must not stop the others, as a likelihood's distribution would have it.
         with unvalidated():

@@ -11,9 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..checks import as_count
 from ..compiling.plan import why_not_runnable
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Likelihood
 from ..priors import Prior
 from ..samplers import Gibbs, Sampler, groups
+from ..samplers.unknowns import set_apart
 from ..samples.snapshots import Snapshot, Subject
 from .given_prior import (
     has_own_prior,
@@ -83,6 +84,7 @@ def built(
     extra = {p: n for n, p in likelihood.named_parameters() if p.requires_grad and p not in known}
     params += [] if fixed_likelihood else extra
     sampler = _sampler(make_sampler, params, has_prior=prior is not None)
+    set_apart(sampler, likelihood)
     _warn_of_likelihood(sampler, extra, prior is not None, fixed_likelihood)
     if scheduler is not None and sampler.adapts_lr:
         raise ValueError("The warm-up and the scheduler would both set lr: pass warmup=0.")
@@ -166,9 +168,10 @@ def _warn_of_likelihood(
 
 
 def _gibbs(make: MakeGibbs | bool, sampler: Sampler, likelihood: Likelihood) -> Gibbs:
-    is_learnt = isinstance(likelihood, Gaussian) and likelihood.std.requires_grad
+    has_noise = likelihood.overrides("residuals")
+    is_learnt = has_noise and (bool(likelihood.parameter_priors) or likelihood.std.requires_grad)
     if make is True:
-        noise = likelihood if isinstance(likelihood, Gaussian) and not is_learnt else None
+        noise = likelihood if has_noise and not is_learnt else None
         if noise is None and all(map(groups.is_flat, sampler.param_groups)):
             raise ValueError(
                 "gibbs=True has nothing to sample: it needs a zero-mean Gaussian prior on some "

@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 
 from ..checks import DivergenceError, as_real
-from ..data.targets import as_columns, matched
+from ..data.targets import Observed, Target, as_columns
 from ..distributed import shards
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Likelihood
+from ..likelihoods.base import checked_likelihood
 from ..randomness import keyed_seed
 from . import groups
 from .base import Sampler
 from .groups import Group
-from .padding import Padding
 
 
 class Gibbs:
@@ -56,9 +56,13 @@ class Gibbs:
     ) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(f"Gibbs needs a sampler such as tb.HMC, not {type(sampler).__name__}.")
-        if not isinstance(likelihood, Gaussian | None):
+        if likelihood is not None and not checked_likelihood(likelihood).overrides("residuals"):
             raise TypeError("Only a tb.Gaussian has a noise level to sample: leave likelihood out.")
-        if likelihood is not None and not _has_gaussian_loss(likelihood):
+        if likelihood is not None and likelihood.parameter_priors:
+            raise ValueError("The sampler moves the likelihood's std: leave it out of tb.Gibbs.")
+        if likelihood is not None and (
+            likelihood.overrides("forward") or not likelihood.offers("residuals")
+        ):
             raise TypeError(
                 f"{type(likelihood).__name__} replaces tb.Gaussian's loss, and the Gibbs step for "
                 "the noise is right only for that one. Leave likelihood out, to sample the "
@@ -82,7 +86,7 @@ class Gibbs:
         sampler.param_groups[0].setdefault("gibbs_steps", 0)
 
     @torch.no_grad()
-    def step(self, output: Tensor | None = None, target: Tensor | None = None) -> None:
+    def step(self, output: Tensor | None = None, target: Target = None) -> None:
         """Draw the precisions, and the noise if given the model's ``output`` on all the data."""
         chosen, first = self._groups(), self.sampler.param_groups[0]
         residuals = None if output is None and target is None else self.residuals(output, target)
@@ -100,10 +104,14 @@ class Gibbs:
                 if param.requires_grad and (is_new or self.sampler.state.get(param, {}).get("step"))
             ]
             size = torch.as_tensor(groups.weight_decay(group)).shape
-            drawn.append(_draw(weights, size, prior, rng, self.sampler.padding_rows))
+            padding = self.sampler.padding_rows
+            masked = [(w, padding.mask(w) if w in padding.rows else None) for w in weights]
+            drawn.append(_draw(masked, size, prior, rng))
         if residuals is not None and self.likelihood is not None:
-            std = self.likelihood.std
-            std.copy_(_draw([residuals], std.shape, self.noise_prior, rng, Padding()).rsqrt())
+            std = self.likelihood.get_buffer("std")
+            std.copy_(
+                _draw([(residuals.y, residuals.mask)], std.shape, self.noise_prior, rng).rsqrt()
+            )
             self.sampler.forget_loss()
         for (group, _), precision in zip(chosen, drawn, strict=True):
             groups.set_precision(group, precision)
@@ -122,25 +130,19 @@ class Gibbs:
                 chosen.append((group, self.prior if own is True else _checked(*own)))
         return chosen
 
-    def residuals(self, output: Tensor | None, target: Tensor | None) -> Tensor:
+    def residuals(self, output: Tensor | None, target: Target) -> Observed:
         """target − output, once they are seen to suit the noise step."""
         if self.likelihood is None or output is None or target is None:
             raise ValueError(
                 "The noise step needs Gibbs(sampler, likelihood), and step(output, target)."
             )
-        self.likelihood.predictive(output := as_columns(output))  # Checks std against the outputs.
-        if (rows := output.shape[:-1].numel()) != (
-            count := self.sampler.param_groups[0]["num_data"]
-        ):
+        found = self.likelihood.residuals(output := as_columns(output), target)
+        rows = int(self.likelihood.count_terms(target, output.ndim).sum())
+        if rows != (count := self.sampler.param_groups[0]["num_data"]):
             raise ValueError(
                 f"The noise step needs outputs for all num_data={count} examples, but got {rows}."
             )
-        return matched(target, output.shape).to(output.device) - output
-
-
-def _has_gaussian_loss(likelihood: Gaussian) -> bool:
-    methods = ((getattr(likelihood, name), getattr(Gaussian, name)) for name in ("loss", "forward"))
-    return all(getattr(own, "__func__", None) is plain for own, plain in methods)
+        return found
 
 
 def _checked(shape: float, rate: float) -> tuple[float, float]:
@@ -148,17 +150,16 @@ def _checked(shape: float, rate: float) -> tuple[float, float]:
 
 
 def _draw(
-    values: list[Tensor],
+    values: list[tuple[Tensor, Tensor | None]],
     size: torch.Size,
     prior: tuple[float, float],
     rng: np.random.Generator,
-    padding: Padding,
 ) -> Tensor:
-    """Precisions of that size, each given the values that it broadcasts to."""
+    """Precisions of that size, each given the values that it broadcasts to, and their masks."""
     shapes, rates = (torch.full(size, each, dtype=torch.float64, device="cpu") for each in prior)
-    for tensor in values:
-        if tensor in padding.rows:
-            counted = padding.mask(tensor).expand_as(tensor)
+    for tensor, mask in values:
+        if mask is not None:
+            counted = mask.expand_as(tensor)
             shapes += counted.sum_to_size(size).cpu().double() / 2
             tensor = tensor * counted
         else:

@@ -1,7 +1,7 @@
 """Each example's own gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from ..checks import check_fits
 from ..data.batches import Forward, as_batch, call_model, device_of
 from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
-from ..likelihoods.terms import terms_by_row
 from ..models.replicas import replica
 from ..samples import batch_norm
 from ..samples.snapshots import Snapshot, Subject
@@ -37,7 +36,7 @@ def per_example_closure(
         torch.Size([5, 1, 2])
     """
     subject, whole = Subject(model, checked_likelihood(likelihood)), as_batch(batch)
-    if not isinstance(whole.targets, Tensor):
+    if not whole.has_targets:
         raise ValueError('The batch needs targets: give (x, y), or a mapping with "labels".')
     norms = (layer for layer in model.modules() if isinstance(layer, batch_norm.KINDS))
     if any(layer.training or not layer.track_running_stats for layer in norms):
@@ -46,11 +45,12 @@ def per_example_closure(
             "Let it track them, and call model.eval()."
         )
     whole, slots = whole.mapped(Tensor.detach).to(device_of(model)), subject.slots()
+    forward = likelihood.calling(forward)
     params = {name: p for name, p in model.named_parameters(prefix="model") if p.requires_grad}
 
     def loss_of(own: Subject, place: Tensor) -> Tensor:
         inputs, targets = whole.rows(place.unsqueeze(0))
-        return likelihood.loss(call_model(own.model, inputs, forward), cast(Tensor, targets))
+        return likelihood.loss(call_model(own.model, inputs, forward), targets)
 
     def one_loss(weights: Snapshot, place: Tensor) -> Tensor:
         placed = {slot: weights[name] for slot, name in slots.items() if name in weights}
@@ -60,7 +60,7 @@ def per_example_closure(
 
     @torch.enable_grad()
     def closure() -> Tensor:
-        targets = cast(Tensor, whole.targets)
+        targets = whole.targets
         _check_room(whole.size(), list(params.values()))
         with torch.no_grad():  # Under vmap the likelihood cannot look at its targets.
             likelihood.loss(output := call_model(model, whole.inputs, forward), targets)
@@ -68,7 +68,7 @@ def per_example_closure(
         each = torch.func.vmap(
             torch.func.grad_and_value(one_loss), (None, 0), randomness="different"
         )
-        counts = terms_by_row(likelihood, targets, output.ndim).double()
+        counts = likelihood.count_terms(targets, output.ndim).double()
         shares = counts / counts.mean()  # A row with more labels has more of the mean loss.
         try:
             grads, losses = each({name: param.detach() for name, param in params.items()}, places)

@@ -66,7 +66,7 @@ class Thinning:
                 "The sampler holds none of this model's parameters, so every draw would be the "
                 "same. Build it on model.parameters(), after any fully_shard."
             )
-        if hasattr(sampler, "warming_up"):
+        if getattr(sampler, "rejects_moves", False):
             refuse_running_statistics(model)
         self.sampler, self.model = sampler, model
         self.burn_in = as_count("burn_in", burn_in)

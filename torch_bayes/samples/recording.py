@@ -14,6 +14,7 @@ from ..checks import DivergenceError, as_count, as_real, divergence_message
 from ..data.batches import Forward
 from ..distributed.ranks import Ranks, has_peers, ranks_holding
 from ..likelihoods.base import Likelihood
+from ..likelihoods.storing import rebuilt
 from ..models.wrappers import plain_names
 from ..storage.files import PathLike
 from . import stores
@@ -21,7 +22,7 @@ from .archive import Archive
 from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching
 from .directory import DirectoryStore
 from .ledger import Draw, check_of_one_run
-from .snapshots import Snapshot, stored_likelihood
+from .snapshots import Snapshot
 from .source import Digests, Source
 
 
@@ -252,6 +253,6 @@ class Recorder:
 
     def _adopt(self, description: stores.Description, snapshot: Snapshot, source: object) -> None:
         if self.likelihood is None:
-            self._source.likelihood = stored_likelihood(description["likelihood"], snapshot)
+            self._source.likelihood = rebuilt(description, snapshot)
         self._source.check_matches(description, source)
         self._source.fixed = dict(description.get("fixed", {}))

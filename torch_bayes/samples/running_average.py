@@ -13,10 +13,10 @@ from ..data.batches import NO_INPUTS, Forward, batches, device_of, tensors_in
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..models.layers import check_same_layers, packed_layers, unpacked_layers
 from ..models.wrappers import unwrapped
-from ..predicting.network import RepeatedPredictions, join
+from ..predicting.network import RepeatedPredictions
 from ..prediction import Prediction
 from ..prediction.averaging import Average, finite_average
-from ..prediction.gaussian_mixture import summary
+from ..prediction.base import join
 from ..storage.digests import digest, digest_of_rows
 from .archive import BOOKKEEPING
 from .collecting import Chain, Thinning, identity, watching
@@ -117,11 +117,12 @@ class RunningAverage:
         average = Average()
         average.load_state_dict(state, device_of(self.model))
         if average.weights:
-            saved, own = summary(average.result()).shape, summary(self._predict_now()).shape
-            if saved != own:
+            (fresh := Average()).add(self._predict_now(), 1.0)
+            average.example = fresh.example
+            if (saved := average.shapes()) != (own := fresh.shapes()):
                 raise ValueError(
-                    f"The saved average has shape {tuple(saved)}, but this one's model and inputs "
-                    f"give {tuple(own)}. Build it on the same model and inputs."
+                    f"The saved average has shape {saved}, but this one's model and inputs give "
+                    f"{own}. Build it on the same model and inputs, and the same likelihood."
                 )
             if state.get("inputs", self._digest) != self._digest:
                 raise ValueError(
@@ -149,11 +150,14 @@ class RunningAverage:
 
     def _add(self, weight: float, step: int | None) -> None:
         prediction = self._predict_now()
-        if not all_finite([*self.model.parameters(), summary(prediction)]):
+        if not all_finite([*self.model.parameters(), prediction.summary()]):
             raise DivergenceError(divergence_message(step))
         with BOOKKEEPING:
             self._average.add(prediction, weight)
 
     def _so_far(self) -> Average:
         with BOOKKEEPING:  # Another thread may be adding a draw.
-            return self._average.copy()
+            average = self._average.copy()
+        if average.weights and average.example is None:  # From a pickle of release 0.1.0.
+            average.example = self._predict_now()
+        return average

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import all_finite, as_count, check_fits
-from ..data.batches import Forward, call_model
+from ..data.batches import Forward, batches, call_model, device_of
 from ..distributed.ranks import Ranks, has_peers
 from ..likelihoods.base import Likelihood, checked_likelihood
-from ..predicting.network import concatenate, inputs_of, join
+from ..predicting.network import inputs_of
 from ..prediction.averaging import Average, finite_average
-from ..prediction.base import Prediction
+from ..prediction.base import Prediction, concatenate, join
+from ..randomness import as_generator
 from ..storage.files import PathLike
 from . import batch_norm, exporting, stores
 from .archive import View
@@ -104,20 +105,22 @@ class Samples(Recorder):
         differentiable: bool = False,
         joint: bool = False,
         batch_size: int | None = None,
+        seed: int = 0,
         forward: Forward | None = None,
     ) -> Prediction:
         """The weighted average of the draws' predictions. The arguments are ``tb.predict``'s.
 
-        For regression, ``joint=True`` adds ``covariance`` and ``sample_functions``.
+        For regression, ``joint=True`` adds ``covariance`` and ``sample_functions``. ``seed`` is
+        accepted as by every posterior; nothing here is random.
         """
-        view, stage = self._view(), self._stage(forward, differentiable)
+        view = self._view()
         if likelihood is None and self.likelihood is None:
             raise ValueError(
                 "These Samples have no likelihood: pass one, as in predict(x, tb.Categorical())."
             )
         # One that is passed counts as given, even if it is our own object: no draw's noise is used.
         given = None if likelihood is None else checked_likelihood(likelihood)
-        parts: list[Prediction] = []
+        stage, parts = self._stage(forward, differentiable, given), list[Prediction]()
         for inputs in inputs_of(x, self.model, batch_size):
             average = Average(expected=len(view.draws))
             for row, weight in enumerate(view.weights):
@@ -166,22 +169,36 @@ class Samples(Recorder):
             3
         """
         chains, read = self._even_chains(trim)
-        return exporting.stacked(
+        found = exporting.stacked(
             chains, lambda draw: {n: t for n, t in read(draw).items() if not n.startswith("model.")}
         )
+        return exporting.in_own_units(self._source, found)
 
-    def to_arviz(self, *, trim: bool = False) -> Any:
-        """The draws, sampled precisions and the sampler's statistics, as ArviZ's own container."""
-        return exporting.to_arviz(self._source, *self._even_chains(trim))
+    def to_arviz(
+        self, data: Any = None, *, trim: bool = False, batch_size: int | None = None
+    ) -> Any:
+        """The draws, sampled precisions and the sampler's statistics, as ArviZ's own container.
 
-    def subset(self, count: int, *, generator: torch.Generator | None = None) -> "Samples":
+        With the training ``data`` it holds each example's log-likelihood under each draw too, for
+        ``az.loo`` and ``az.compare``. Those take all draws to weigh the same.
+        """
+        chains, read = self._even_chains(trim)
+        pointwise = None
+        if data is not None:
+            parts = (batch.to(device_of(self.model)) for batch in batches(data, batch_size))
+            pointwise = exporting.log_likelihoods(self._stage(None, False), chains, read, parts)
+        return exporting.to_arviz(self._source, chains, read, pointwise)
+
+    def subset(
+        self, count: int, *, seed: int | None = None, generator: torch.Generator | None = None
+    ) -> "Samples":
         """At most ``count`` draws, spread over the run, whose average is unbiased for this one's.
 
-        This is systematic resampling, with one number from ``generator`` or the global one.
+        This is systematic resampling, with one number from ``seed`` or a generator.
         """
         view, count = self._view(), as_count("count", count, least=1)
         edges = torch.tensor(view.weights, dtype=torch.float64).cumsum(0)
-        offset = torch.rand((), dtype=torch.float64, generator=generator)
+        offset = torch.rand((), dtype=torch.float64, generator=as_generator(seed, generator))
         points = (torch.arange(count) + offset) / count * edges[-1]
         rows, repeats = torch.searchsorted(edges[:-1], points, right=True).unique(
             return_counts=True
@@ -219,7 +236,7 @@ class Samples(Recorder):
         def estimated(own: Source) -> Snapshot:
             with batch_norm.estimating(batch_norm.layers_of(own.model)):
                 for inputs in inputs_of(data, self.model, batch_size):
-                    call_model(own.model, inputs, forward or self.forward)
+                    call_model(own.model, inputs, stage.forward)
             members = own.members()
             return {name: members[name] for name in names}
 
@@ -345,8 +362,13 @@ class Samples(Recorder):
         other._source.fixed = self._source.fixed
         return other
 
-    def _stage(self, forward: Forward | None, differentiable: bool) -> DrawStage:
-        return DrawStage(self._source, self.forward if forward is None else forward, differentiable)
+    def _stage(
+        self, forward: Forward | None, differentiable: bool, likelihood: Likelihood | None = None
+    ) -> DrawStage:
+        forward = self.forward if forward is None else forward
+        if (likelihood := self.likelihood if likelihood is None else likelihood) is not None:
+            forward = likelihood.calling(forward)
+        return DrawStage(self._source, forward, differentiable)
 
     def _view(self) -> View:
         if not (view := self._archive.view()).draws:

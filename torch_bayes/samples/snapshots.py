@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import likelihoods
 from ..checks import all_finite
 from ..likelihoods.base import Likelihood, checked_likelihood
+from ..likelihoods.storing import check_same, described
 
 Snapshot = dict[str, Tensor]
 """One draw's tensors, named "model.…" and "likelihood.…", with tied ones only once."""
@@ -79,7 +79,7 @@ class Subject(nn.Module):
         tensors = self.tensors().items()
         return {
             "model": {name[6:]: list(t.shape) for name, t in tensors if name.startswith("model.")},
-            "likelihood": None if self.likelihood is None else type(self.likelihood).__name__,
+            **described(self.likelihood),
         }
 
     def check_matches(self, description: Mapping[str, Any], source: object) -> None:
@@ -92,11 +92,7 @@ class Subject(nn.Module):
                     f"{source} holds draws of another model: {name} {_shape(there, name)} there, "
                     f"and {_shape(here, name)} in this one. Pass the model that was sampled."
                 )
-        if description["likelihood"] not in (None, own["likelihood"]):
-            raise ValueError(
-                f"{source} was sampled with the likelihood {description['likelihood']}, not "
-                f"{own['likelihood']}. Pass the same one as likelihood=."
-            )
+        check_same(description, self.likelihood, source)
 
     def _names(self) -> dict[str, str]:
         """The snapshot's name for each key of the state dict."""
@@ -104,14 +100,6 @@ class Subject(nn.Module):
         state = self.state_dict(keep_vars=True)
         own = {id(tensor): name for name, tensor in self.members().items()}
         return {key: own[id(value)] for key, value in state.items() if id(value) in own}
-
-
-def stored_likelihood(name: str | None, snapshot: Snapshot) -> Likelihood | None:
-    """The library's likelihood of that name; None for a user's own."""
-    if name == "Gaussian":
-        return likelihoods.Gaussian(snapshot["likelihood.std"])
-    plain = ("Categorical", "Bernoulli", "HeteroscedasticGaussian")
-    return getattr(likelihoods, name)() if name in plain else None
 
 
 def _shape(shapes: Mapping[str, list[int]], name: str) -> str:

@@ -23,7 +23,7 @@ class DrawStage:
     def __init__(self, source: Source, forward: Forward | None, differentiable: bool) -> None:
         source.check_runs_here()
         self._stage = Stage(source, differentiable=differentiable)
-        self._forward, self._differentiable = forward, differentiable
+        self.forward, self._differentiable = forward, differentiable
         self._members = self._stage.module.members()
 
     def run(self, snapshot: Snapshot, function: Callable[[Source], Result]) -> Result:
@@ -57,6 +57,6 @@ class DrawStage:
         return prediction
 
     def _output(self, own: Source, inputs: Any) -> Tensor:
-        output = call_model(own.model, inputs, self._forward)
+        output = call_model(own.model, inputs, self.forward)
         # A forward pass may enable gradients for itself.
         return output if self._differentiable else output.detach()

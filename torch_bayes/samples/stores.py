@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from ..checks import check_fits
+from ..likelihoods.storing import SETTINGS
 from ..storage import files
 from .ledger import Draw, check_of_one_run
 from .snapshots import PRIOR, Snapshot
@@ -151,4 +152,5 @@ def description_in(file: files.StoredFile, draws: Iterable[Draw], lead: list[int
         for name in {*noise, *(name for draw in draws for name in draw.precisions)}:
             if shapes[name][: len(lead)] != lead:
                 raise ValueError(f"{name} has another shape than its tensor")
+    description |= {SETTINGS: metadata[SETTINGS]} if SETTINGS in metadata else {}
     return description | {"layers": metadata.get("layers")}  # Format 1 has none.

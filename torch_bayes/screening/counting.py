@@ -17,19 +17,17 @@ from torch.utils.data import (
     default_collate,
 )
 
-from ..data.batches import Batch, as_batch, batches
+from ..data.batches import Batch, as_batch, batches, tensors_in
 from ..data.minibatches import is_stored
-from ..data.targets import IGNORED
+from ..data.targets import Target
 from ..distributed.ranks import has_peers
-from ..likelihoods import Bernoulli, Categorical, Gaussian, HeteroscedasticGaussian, Likelihood
-from ..likelihoods.terms import terms_by_row
+from ..likelihoods import Likelihood
 from ..samplers import Sampler, groups
 
 _TOLERATED = 0.05  # As in tb.diagnose. It changes the posterior's width by half as much.
 _CHANCE = 1e-6  # Of a false warning from a shuffled first batch.
-_KNOWN = (Categorical, Bernoulli, Gaussian, HeteroscedasticGaussian)
 
-Terms = Callable[[Tensor], Tensor]
+Terms = Callable[[Target], Tensor]
 
 
 class Count(NamedTuple):
@@ -52,22 +50,23 @@ def check_num_data(
 ) -> None:
     """Reads no stream beyond its ``first`` minibatch, and is quiet where that leaves a doubt."""
     given, *others = {group["num_data"] for group in sampler.param_groups}
-    targets = cast(Tensor, first.targets)
+    targets = next(tensors_in(first.targets))
     if others or not targets.ndim or not any(map(groups.temperature, sampler.param_groups)):
         return
-    is_known = any(type(likelihood).loss is kind.loss for kind in _KNOWN)
+    is_known = likelihood.is_from_library("loss") or likelihood.offers("count_terms")
     if not is_known and given != len(targets):  # The minibatch's size is wrong for any loss.
         return
-    is_ambiguous = targets.shape[1:].numel() > 1 and not isinstance(likelihood, Categorical)
-    axes = output(first).ndim if is_known and is_ambiguous else 2
+    axes = output(first).ndim if is_known and targets.shape[1:].numel() > 1 else 2
 
-    def terms(targets: Tensor) -> Tensor:
-        if is_known and len(targets):
-            return terms_by_row(likelihood, targets, axes)
-        return torch.ones(len(targets), dtype=torch.int64, device=targets.device)
+    def terms(target: Target) -> Tensor:
+        rows = len(tensor := next(tensors_in(target)))
+        if is_known and rows:
+            return likelihood.count_terms(target, axes)
+        return torch.ones(rows, dtype=torch.int64, device=tensor.device)
 
-    may_ignore = not isinstance(likelihood, Gaussian | HeteroscedasticGaussian) and is_known
-    if (count := _count(data, targets, terms, may_ignore)) is None or not count.likeliest:
+    is_plain = isinstance(first.targets, Tensor) and not likelihood.ignore_nan
+    may_ignore = is_known and (likelihood.squashing is not None or not is_plain)
+    if (count := _count(data, first.targets, terms, may_ignore)) is None or not count.likeliest:
         return
     is_low = given < (1 - _TOLERATED) * count.least or given in count.slips
     # A rank may hold only a share.
@@ -75,10 +74,15 @@ def check_num_data(
         return
     number, about = count.likeliest, "" if count.is_exact else "about "
     what = "examples"
-    if terms(targets).max() > 1:
+    positions, counted = targets.shape[1 : axes - 1].numel(), terms(first.targets)
+    if counted.is_floating_point():
+        what = "labels, each counted by the weight of its class"
+    elif counted.max() > 1:
         what = "tokens or positions, which are all but the last axis of the outputs"
-    if may_ignore and (targets == IGNORED).any():
-        what += f", not counting labels of {IGNORED}"
+    if may_ignore and is_plain and (targets == (label := likelihood.labelling.ignore_index)).any():
+        what += f", not counting labels of {label}"
+    elif not is_plain and (counted < positions).any():
+        what += ", not counting those whose target is missing"
     warnings.warn(
         f"num_data={given}, but the loss averages over {about}{number:,} {what}. The draws will be "
         f"too {'wide' if is_low else 'narrow'}: pass {about}num_data={number}.",
@@ -117,22 +121,22 @@ def tensors_behind(loader: DataLoader[Any]) -> tuple[Batch, Tensor] | None:
     return as_batch(tensors), rows
 
 
-def _count(data: Any, first: Tensor, terms: Terms, may_ignore: bool) -> Count | None:
+def _count(data: Any, first: Target, terms: Terms, may_ignore: bool) -> Count | None:
     if is_stored(data):
         # A list may hold one batch several times.
-        given = {id(batch.targets): batch.targets for batch in batches(data)}.values()
-        if not all(isinstance(targets, Tensor) and targets.ndim for targets in given):
+        given = {id(batch.targets): batch for batch in batches(data)}.values()
+        if not all(b.has_targets and next(tensors_in(b.targets)).ndim for b in given):
             return None
-        total = int(sum(terms(cast(Tensor, targets)).sum() for targets in given))
+        total = round(sum(terms(batch.targets).sum().item() for batch in given))
         return Count(total, total, total)
     if not isinstance(data, DataLoader) or (rows := rows_of(data)) is None:
         return None
     size, batch_size = len(rows), cast(int, data.batch_size)
     if (behind := tensors_behind(data)) is not None:
-        total = int(terms(cast(Tensor, behind[0].targets)).cpu()[behind[1]].sum())
+        total = round(terms(behind[0].targets).cpu()[behind[1]].sum().item())
         count = Count(total, total, total)
-    elif len(first) == min(size, batch_size):
-        count = _estimate(data, size, terms(first), first[0].numel(), may_ignore)
+    elif len(tensor := next(tensors_in(first))) == min(size, batch_size):
+        count = _estimate(data, size, terms(first), tensor[0].numel(), may_ignore)
     else:  # Its batches are cut again, or collated into other rows.
         return None
     if not data.drop_last:
@@ -144,7 +148,7 @@ def _estimate(
     loader: DataLoader[Any], size: int, terms: Tensor, slots: int, may_ignore: bool
 ) -> Count:
     """From the ``terms`` in each row of the first batch, whose targets have ``slots`` a row."""
-    seen, rows = int(terms.sum()), len(terms)
+    seen, rows = round(terms.sum().item()), len(terms)
     likeliest = round(seen * size / rows)
     if rows == size:
         return Count(seen, seen, seen)
@@ -157,5 +161,5 @@ def _estimate(
         least = max(least, size * fewest * _CHANCE ** (1 / rows))
     # Still, the number of rows in a batch or of batches is a slip, as is that of long sequences.
     slips = (rows, len(loader), size) if fewest else ()
-    most = size * slots if has_one_shape else math.inf
+    most = size * slots if has_one_shape and not terms.is_floating_point() else math.inf
     return Count(likeliest, least, most, False, [n for n in slips if 2 * n <= likeliest])

@@ -16,6 +16,7 @@ from ..data.examples import placed_batches, refuse_harmful_rows
 from ..data.minibatches import Streamed, is_stored
 from ..distributed.shards import is_sharded
 from ..likelihoods.base import Likelihood
+from ..likelihoods.checking import TargetCheck
 from ..models.wrappers import unwrapped
 from ..randomness import keeping_other_generators, seeded
 from ..samplers import Sampler
@@ -31,6 +32,7 @@ class Screen:
 
     objective: Objective
     loss: Loss
+    check_targets: TargetCheck
     sampler: Sampler
     device: torch.device
 
@@ -42,6 +44,7 @@ class Screen:
                 if most != 0 and not all_finite(tensors_in(batch)):
                     refuse_harmful_rows(batch, self._is_finite, where, batch_size, most)
                     most = most and most - 1
+                self.check_targets(batch.targets, where)
         elif isinstance(data, DataLoader) and (behind := tensors_behind(data)) is not None:
             (whole, rows), where = behind, " of the loader's tensors"
             refuse_harmful_rows(whole, self._is_finite, where, data.batch_size, most, rows)
@@ -109,11 +112,11 @@ def check_data(
     if any(is_sharded(p) or nn.parameter.is_lazy(p) for p in model.parameters()):
         return  # These cannot run on stand-ins.
     first = _first_batch(data, batch_size)
-    if first is None or not isinstance(first.targets, Tensor) or not first.targets.numel():
+    if first is None or not any(targets.numel() for targets in tensors_in(first.targets)):
         return
     model, device = unwrapped(model), cast(torch.device, device_of(model))
-    objective, loss = on_a_replica(Subject(model, likelihood), forward, first, device)
-    screen = Screen(objective, loss, sampler, device)
+    objective, loss, check = on_a_replica(Subject(model, likelihood), forward, first, device)
+    screen = Screen(objective, loss, check, sampler, device)
     screen.check_stored(data, batch_size, thoroughly=False)
     check_num_data(sampler, likelihood, data, first, screen.output)
 

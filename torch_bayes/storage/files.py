@@ -165,6 +165,11 @@ def parsing(path: PathLike) -> Iterator[None]:
         raise damaged(path, f"in its header, {str(error).rstrip('.')}") from None
 
 
+def check_forward(had_one: bool, forward: object, path: PathLike) -> None:
+    if had_one and forward is None:
+        raise ValueError(f"{path} was fitted with forward=, which no file can hold: pass it again.")
+
+
 def damaged(path: PathLike, sign: str) -> ValueError:
     return ValueError(f"{path} is damaged: {sign}. Copy or save it again.")
 

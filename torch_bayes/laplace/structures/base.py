@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import all_finite, check_fits, limit_on
+from ...likelihoods.hessians import OutputHessian
 from ..blocks import Block, Jacobian
 from ..covariances import Spread
-from ..outputs import OutputHessian
 
 COPIES = 3
 """Of a curvature, in memory at once: the sums, their factorisation, and an inverse or workspace."""

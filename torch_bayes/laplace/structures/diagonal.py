@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...likelihoods.hessians import OutputHessian
 from ..blocks import Block, Jacobian
-from ..outputs import OutputHessian
 from .base import Account, Structure, weighted_parts
 from .factorised import Factorised
 
@@ -28,9 +28,8 @@ class Diagonal(Structure):
                 total[units] += jacobian.written_out(rows, units).square_().sum((0, 1))
 
     def add_head(self, inputs: Tensor, hessian: OutputHessian, part: int) -> None:
-        diagonal = (
-            hessian.diagonal if hessian.probs is None else hessian.probs * (1 - hessian.probs)
-        )
+        diagonal, rank_one = hessian.diagonal, hessian.rank_one
+        diagonal = diagonal if rank_one is None else (diagonal - rank_one.square()).clamp(min=0)
         squares = inputs.flatten(0, 1).double().square()
         self.tensors["diagonal"][part].addmm_(diagonal.flatten(0, 1).T, squares)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...likelihoods.hessians import OutputHessian
 from ..blocks import SLICE, Block, Jacobian
 from ..covariances import BlockSpread
-from ..outputs import OutputHessian
 from .base import Account, Structure, add_gram, mirror, weighted_parts
 from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
 
@@ -66,9 +66,11 @@ class Full(Structure):
         for unit in range(block.units):
             own = slice(unit * block.inputs, (unit + 1) * block.inputs)
             add_gram(total[own, own], diagonal[:, unit, None].sqrt() * inputs)
-        if hessian.probs is not None:
+        if hessian.rank_one is not None:
             step = max(1, 2 * SLICE // block.size)
-            for probs, rows in zip(diagonal.split(step), inputs.split(step), strict=True):
+            for probs, rows in zip(
+                hessian.rank_one.flatten(0, 1).split(step), inputs.split(step), strict=True
+            ):
                 add_gram(total, (probs.unsqueeze(2) * rows.unsqueeze(1)).flatten(1), sign=-1)
 
     def finish(self) -> None:

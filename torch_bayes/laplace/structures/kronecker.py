@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from ...likelihoods.hessians import OutputHessian
 from ..blocks import Block, Jacobian
-from ..outputs import OutputHessian
 from .base import Account, Structure, add_gram, mirror, weighted_parts
 from .diagonal import Diagonal
 from .factorised import Factorised
@@ -61,8 +61,8 @@ class Kronecker(Structure):
     def add_head(self, inputs: Tensor, hessian: OutputHessian, part: int) -> None:
         total = self.tensors["units"][part]
         total.diagonal().add_(hessian.diagonal.sum((0, 1)))
-        if hessian.probs is not None:
-            add_gram(total, hessian.probs.flatten(0, 1), sign=-1)
+        if hessian.rank_one is not None:
+            add_gram(total, hessian.rank_one.flatten(0, 1), sign=-1)
 
     def wanted_inputs(self, jacobians: Sequence[Jacobian], counted: Tensor) -> Tensor:
         """Padding, and other tokens that no output depends on, must not dilute A's mean."""
