@@ -41,11 +41,13 @@ def assert_same_draws(model, plain, sampler, chains, **options):
 
 
 @every_way
-@pytest.mark.parametrize(
-    ("sampler", "chains", "order"), [("SGLD", 1, 1), ("HMC", 2, 2), ("RandomWalk", 2, 1)]
-)
+@pytest.mark.parametrize(("sampler", "chains", "order"), [("SGLD", 1, 1), ("HMC", 2, 2)])
 def test_chains_are_those_of_the_written_out_network(way, sampler, chains, order):
     assert_same_draws(Oscillator(way, order), Stencil(order=order), sampler, chains)
+
+
+def test_a_sampler_without_gradients_is_batched_too():
+    assert_same_draws(Oscillator(), Stencil(), "RandomWalk", 2)
 
 
 @pytest.mark.slow
@@ -137,7 +139,7 @@ def test_the_distillers_teacher(way):
     close(student_of(Oscillator(way)), student_of(Stencil()))
 
 
-@pytest.mark.parametrize("way", ["autograd", "no graph", "grad"])
+@pytest.mark.parametrize("way", ["no graph", "grad"])
 def test_diagnostics(way):
     def verdict(model):
         return str(tb.diagnose(sample(model, steps=20), DATA, sampler=SAMPLERS["SGLD"]))

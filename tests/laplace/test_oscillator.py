@@ -48,7 +48,7 @@ def oscillator():
 def test_with_a_fixed_hidden_layer():
     hidden = (model := oscillator()).u[0].requires_grad_(False)
     hidden.weight.fill_(1), hidden.bias.copy_(torch.linspace(-1.5, 1.5, 6))
-    assert_agree(*posteriors_of_k(model, 20, 150, 150, num_leapfrog=5))
+    assert_agree(*posteriors_of_k(model, 20, 150, 150, num_leapfrog=12))
 
 
 @pytest.mark.slow
