@@ -211,7 +211,7 @@ def test_closures_that_cannot_work(sampler_class):
         (tb.HMC, {"temperature": 0}, "use an optimizer"),
         (tb.HMC, {"num_leapfrog": 0}, "num_leapfrog"),
         (tb.HMC, {"persistence": 1}, "below 1"),
-        (tb.NUTS, {"mass": "full"}, "dense"),
+        (tb.NUTS, {"mass": "banded"}, "dense"),
         (tb.NUTS, {"size": 2001, "mass": "dense"}, "at most 2,000"),
         (tb.MALA, {"target_acceptance": 80}, "below 1"),
         (tb.RandomWalk, {"proposal": lambda values, _: values}, "proposal must return"),
