@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from own_samplers import PlainWalk
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -189,6 +190,7 @@ def test_draws_that_a_spawned_process_would_take_with_it_are_refused(tmp_path):
         (hmc, {"batch_size": 10}, "one batch of several"),
         (hmc, {"batch_size": 10, "accumulate_grad_batches": 2}, "only the last accumulated"),
         (hmc, {"precision": "bf16-mixed"}, "too coarse"),
+        (lambda params: PlainWalk(params, 0.1, 20), {"batch_size": 10}, "one batch of several"),
         (torch.optim.SGD, {}, "found SGD. Return it from configure_optimizers"),
     ],
 )

@@ -5,6 +5,7 @@ import doctest
 import pytest
 import safetensors.torch
 import torch
+from own_samplers import PlainWalk
 from torch.testing import assert_close
 
 import torch_bayes as tb
@@ -162,7 +163,9 @@ def test_each_harmful_setting_raises_or_warns(settings, message, tmp_path):
 
 def test_other_optimizers_are_refused(tmp_path):
     exact = tb.HMC((model := classifier()).parameters(), **SETTINGS)
-    for given, message in [({}, "found AdamW"), ({"optimizers": (exact, None)}, "needs a closure")]:
+    closing = exact, PlainWalk(model.parameters(), 0.1, 20)
+    cases = [({"optimizers": (sampler, None)}, "needs a closure") for sampler in closing]
+    for given, message in [({}, "found AdamW"), *cases]:
         with pytest.raises(TypeError, match=message):
             trainer_for(model, tmp_path, given=given)[0].train()
 
