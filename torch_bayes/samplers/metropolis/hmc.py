@@ -15,6 +15,10 @@ from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of, metropolis_test
 
 
+def shares_in(settings: Group) -> Shares:
+    return settings["integrator"] or LEAPFROG
+
+
 class HamiltonianSampler(MetropolisSampler):
     _optional_settings = frozenset({"integrator"})
 
@@ -29,7 +33,7 @@ class HamiltonianSampler(MetropolisSampler):
     @property
     def integrator_shares(self) -> Shares:
         """The integrator: the shares of a step that kick, drift, kick, …, and kick."""
-        return self._shared_settings()["integrator"] or LEAPFROG
+        return shares_in(self._shared_settings())
 
     def _checked_settings(self, group: Group) -> Group:
         given = group.get("integrator")
@@ -38,7 +42,7 @@ class HamiltonianSampler(MetropolisSampler):
 
     def _trial_acceptance(self, start: Start, settings: Group) -> Asking[float]:
         target, metric, point, step, momentum, _ = start
-        request = Trajectory(target, metric, point, momentum, step, 1, self.integrator_shares)
+        request = Trajectory(target, metric, point, momentum, step, 1, shares_in(settings))
         energy = target.energy(*(yield request))
         return acceptance_of(energy - target.energy(point, momentum))
 
@@ -130,7 +134,7 @@ class HMC(HamiltonianSampler):
 
         steps = settings["num_leapfrog"]
         end, final = yield Trajectory(
-            target, metric, point, momentum, step, steps, self.integrator_shares
+            target, metric, point, momentum, step, steps, shares_in(settings)
         )
         energy = target.energy(point, momentum)
         result = metropolis_test(start, energy, target.energy(end, final) - energy, DIVERGENCE)

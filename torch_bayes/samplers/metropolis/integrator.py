@@ -1,5 +1,6 @@
 """Splitting integrators: reversible, volume-preserving, and of second order in the step or more."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Protocol
@@ -55,9 +56,7 @@ def integrate(
     shares: Shares = LEAPFROG,
 ) -> tuple[Point, Tensor]:
     """``count`` steps, with a gradient for each drift. It stops where the loss is not finite."""
-    last = list(zip(shares[1::2], shares[2::2], strict=True))
-    # A step's last kick and the next one's first are taken as one.
-    joined = [*last[:-1], (shares[-2], shares[-1] + shares[0])]
+    joined, last = _stages(shares)
     momentum = metric.kick(momentum, target.slope(point), step * shares[0])
     for left in reversed(range(count)):
         for drift, kick in joined if left else last:
@@ -101,6 +100,13 @@ def shares_of(given: object) -> Shares:
             f"must read the same backwards, but their shares of the step are {shares}."
         )
     return shares
+
+
+@functools.cache
+def _stages(shares: Shares) -> tuple[list[tuple[float, float]], list[tuple[float, float]]]:
+    """Each drift and the kick after it, with the next step's first kick added, and without."""
+    alone = list(zip(shares[1::2], shares[2::2], strict=True))
+    return [*alone[:-1], (shares[-2], shares[-1] + shares[0])], alone
 
 
 def _recorded(integrator: Integrator, step: float) -> Shares:

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count
 from ..groups import REQUIRED, Group, common_settings
-from .hmc import HamiltonianSampler
+from .hmc import HamiltonianSampler, shares_in
 from .integrator import Integrator, Shares
 from .requests import Asking, Trajectory
 from .target import Point
@@ -83,7 +83,7 @@ class NUTS(HamiltonianSampler):
         return super()._checked_settings(group) | {"max_depth": depth}
 
     def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
-        return _Doubling(start, self.integrator_shares).run(settings["max_depth"])
+        return _Doubling(start, shares_in(settings)).run(settings["max_depth"])
 
 
 class _Tree(NamedTuple):
