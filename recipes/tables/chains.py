@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_bayes as tb
 
-from .model import Data, Networks, StudentNoise, Weights, as_gaussian_mixture, stable_lrs
+from .model import Data, Networks, Weights, as_samples, stable_lrs, summed_loss
 
 _CHAINS, _STEPS_A_CYCLE, _DRAWS_A_CYCLE, _STEPS_TO_A_GIBBS_STEP = 4, 1300, 10, 100
 _HMC_CHAINS, _HMC_WARMUP, _HMC_DRAWS, _LEAPFROGS = 2, 25, 40, 100
@@ -35,18 +35,18 @@ def cyclical(plan: Plan, data: Data, effort: float) -> tb.Samples:
     """Cosine cycles (Zhang and others 2020), of which the later half give draws."""
     cycles = _cycles(plan, Networks(data[0].shape[1], _CHAINS), data, effort)
     later = itertools.islice(cycles, plan.cycles // 2, plan.cycles)
-    return as_gaussian_mixture([draw for draws in later for draw in draws])
+    return as_samples([draw for draws in later for draw in draws])
 
 
 def exact(data: Data, effort: float) -> tb.Samples:
     """HMC, from where SGHMC has led, and with the layers' steps in the same proportions."""
-    (x, y), likelihood, draws = data, StudentNoise(), []
+    (x, y), draws = data, []
     starts, network = Networks(x.shape[1], _HMC_CHAINS), Networks(x.shape[1])
     list(itertools.islice(_cycles(SGHMC, starts, data, effort), SGHMC.cycles // 2))
 
     def closure() -> Tensor:
         network.zero_grad()
-        (loss := likelihood.loss(network(x), y)).backward()
+        (loss := summed_loss(network(x), y)).backward()
         return loss
 
     for start in starts.each():
@@ -62,12 +62,12 @@ def exact(data: Data, effort: float) -> tb.Samples:
             sampler.step(closure)
             if transition >= _HMC_WARMUP:
                 draws += network.each()
-    return as_gaussian_mixture(draws)
+    return as_samples(draws)
 
 
 def _cycles(plan: Plan, networks: Networks, data: Data, effort: float) -> Iterator[list[Weights]]:
     """Moves the networks for ever, and yields draws from the cooler part of each cycle."""
-    (x, y), likelihood, steps = data, StudentNoise(), math.ceil(effort * _STEPS_A_CYCLE)
+    (x, y), steps = data, math.ceil(effort * _STEPS_A_CYCLE)
     sampler = plan.sampler(networks.param_groups(), 1.0, num_data=len(x))
     gibbs, batches = tb.Gibbs(sampler), _minibatches(len(x), plan.batch_size)
     drawn_at = set(torch.linspace(0.45 * steps, steps - 1, _DRAWS_A_CYCLE).int().tolist())
@@ -83,7 +83,7 @@ def _cycles(plan: Plan, networks: Networks, data: Data, effort: float) -> Iterat
             if step % _STEPS_TO_A_GIBBS_STEP == 0:
                 gibbs.step()
             sampler.zero_grad()
-            likelihood.loss(networks(x[rows]), y[rows]).backward()
+            summed_loss(networks(x.index_select(0, rows)), y.index_select(0, rows)).backward()
             sampler.step()
             if step in drawn_at:
                 draws += networks.each()

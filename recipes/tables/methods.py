@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +17,6 @@ from .model import HIDDEN, Data
 METHODS = ("sgd", "sgld", "sghmc", "hmc", "laplace", "gp", "student")
 MOST_TRAINING_ROWS = {"gp": 10_000, "hmc": 20_000}
 _ROWS_TO_TUNE_A_GP, _MOST_INPUTS_FOR_RELEVANCE = 700, 30
-
-
-class Predictor(Protocol):
-    def predict(self, x: Tensor) -> tb.Prediction: ...
 
 
 @dataclasses.dataclass
@@ -41,7 +36,7 @@ class Methods:
     effort: float
     seed: int
 
-    def fit(self, name: str) -> Predictor:
+    def fit(self, name: str) -> tb.Posterior | OneNetwork:
         """The result is the same whichever methods came before."""
         torch.manual_seed(self.seed)
         return getattr(self, name)()
@@ -99,20 +94,21 @@ class Methods:
         assert gp.likelihood is not None
         return gp.fit(self.data, gp.likelihood)
 
-    def student(self) -> tb.Distiller:
-        """One network that learns the mean and variance of SGLD's draws, near the training rows."""
+    def student(self) -> tb.Student:
+        """One network that learns the Student's t nearest to SGLD's mixture, around the rows."""
         teacher, steps = self._sgld_samples, self._steps(1500)
         torch.manual_seed(self.seed)
         student = self._network(nn.Tanh(), outputs=2)
         optimizer = torch.optim.Adam(student.parameters(), 0.03, betas=(0.9, 0.99))
-        return tb.Distiller.from_posterior(
+        distiller = tb.Distiller.from_posterior(
             teacher,
             student,
             optimizer,
             student_inputs=tb.NoisyInputs(0.2),
             draws=4,
             student_scheduler=CosineAnnealingLR(optimizer, steps),
-        ).fit(self.data[0], steps=steps, batch_size=512, progress=False)
+        )
+        return distiller.fit(self.data[0], steps=steps, batch_size=512, progress=False).posterior
 
     @functools.cached_property
     def _sgld_samples(self) -> tb.Samples:

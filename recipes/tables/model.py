@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Gamma
 
 import torch_bayes as tb
 
 HIDDEN = 50
-DEGREES = 8  # Of the noise's Student t distribution.
-LEAST_LOG_VARIANCE = 2 * math.log(1e-3)  # Or a target without noise would have no posterior.
+# Heavy tails, so that a few wild rows neither bend the fit nor widen every interval.
+NOISE = tb.StudentT(df=8.0)
+LEAST_SCALE = 1e-3  # Or a target without noise would have no posterior.
 # Each precision is Gamma(SHAPE, rate). The noise's is large: it is even until the data say not.
 SHAPE, RATES = 3.0, {"hidden": 1.0, "mean": 0.5, "noise": 0.005}
 _OFFSET_PRECISION = 0.01
@@ -24,7 +24,7 @@ class Networks(nn.Module):
     """Independent networks of one tanh layer, side by side, so that chains share each operation.
 
     For each row the output holds every network's mean, and then the log of its noise's squared
-    scale, as ``tb.HeteroscedasticGaussian`` has them.
+    scale, as ``tb.StudentT`` has them.
     """
 
     def __init__(self, inputs: int, count: int = 1) -> None:
@@ -39,10 +39,11 @@ class Networks(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         sums = self.hidden.flatten(0, 1) @ nn.functional.pad(x, (0, 1), value=1.0).T
-        units = sums.tanh().view(-1, HIDDEN, len(x))
+        units = sums.tanh_().view(-1, HIDDEN, len(x))
         heads = torch.cat([self.mean, self.noise], 1)
         offsets = torch.cat([self.mean_offset, self.noise_offset], 1)
-        return offsets.baddbmm(heads, units).transpose(0, 1).flatten(0, 1).T
+        means, log_squares = offsets.baddbmm(heads, units).unbind(1)
+        return torch.cat([means, log_squares.clamp(min=2 * math.log(LEAST_SCALE))]).T
 
     def each(self) -> list[Weights]:
         """Copies of the weights, as state dicts for a single network."""
@@ -69,50 +70,20 @@ class Networks(nn.Module):
         ]
 
 
-class StudentNoise(tb.Likelihood):
-    """Heavy tails, so that a few wild rows neither bend the fit nor widen every interval.
+def summed_loss(output: Tensor, y: Tensor) -> Tensor:
+    """The sum of the networks' losses, so each has the gradient that it would have alone.
 
-    With ν degrees of freedom, loss = ½·(s + (ν + 1)·log(1 + e^−s·(y − m)²/ν)), up to a constant.
-    It is summed over the networks, so each has the gradient that it would have alone.
+    ``NOISE.loss`` gives the same, but checks the targets at every step.
     """
-
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        mean, log_variance = output.chunk(2, -1)
-        log_variance = log_variance.clamp(min=LEAST_LOG_VARIANCE)
-        squares = (target - mean).square() / (DEGREES * log_variance.exp())
-        return log_variance.add(squares.log1p(), alpha=DEGREES + 1).sum() / (2 * len(target))
+    return NOISE.distribution(output).log_prob(y).sum() / -len(y)
 
 
-class _Floored(tb.HeteroscedasticGaussian):
-    """The noise of one component of a Student t: floored as in training, and then widened."""
-
-    widening: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("widening", torch.zeros(()))
-
-    def predictive(self, output: Tensor) -> tb.Prediction:
-        mean, log_variance = self.split(output)
-        log_variance = log_variance.clamp(min=LEAST_LOG_VARIANCE) + self.widening
-        return super().predictive(torch.cat([mean, log_variance], -1))
-
-
-def as_gaussian_mixture(draws: list[Weights]) -> tb.Samples:
-    """Student's t is a Gaussian whose precision has a factor τ ~ Gamma(ν/2, ν/2).
-
-    So each draw becomes eight Gaussian ones on a grid of log τ, and the library's intervals and
-    distiller apply. Out to 12 scales, that is within 2% of the t's density.
-    """
-    grid = torch.linspace(-3.8, 1.1, 8)
-    shares = (Gamma(DEGREES / 2, DEGREES / 2).log_prob(grid.exp()) + grid).softmax(0)
-    network, likelihood = Networks(draws[0]["hidden"].shape[-1] - 1), _Floored()
-    samples = tb.Samples(network, likelihood)
+def as_samples(draws: list[Weights]) -> tb.Samples:
+    network = Networks(draws[0]["hidden"].shape[-1] - 1)
+    samples = tb.Samples(network, NOISE)
     for draw in draws:
         network.load_state_dict(draw)
-        for log_factor, share in zip(grid.tolist(), shares.tolist(), strict=True):
-            likelihood.widening.fill_(-log_factor)
-            samples.add(weight=share)
+        samples.add()
     return samples
 
 
@@ -123,7 +94,7 @@ def stable_lrs(networks: Networks, data: Data, stride: float) -> dict[str, float
     """
 
     def loss(weights: Weights, x: Tensor, y: Tensor) -> Tensor:
-        return StudentNoise().loss(torch.func.functional_call(networks, weights, x[None]), y[None])
+        return summed_loss(torch.func.functional_call(networks, weights, x[None]), y[None])
 
     (x, y), rows = data, torch.randperm(len(data[0]))[:1000]
     by_row = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))

@@ -23,7 +23,7 @@ from ..common.output import OutputFolder, user_path
 from ..common.plots import png
 from . import report
 from .columns import Table, as_table, new_inputs
-from .methods import METHODS, MOST_TRAINING_ROWS, Methods
+from .methods import METHODS, MOST_TRAINING_ROWS, Methods, OneNetwork
 from .reading import Column, Sheet, read_sheet
 from .report import Trial
 from .scaling import Scaling
@@ -112,7 +112,7 @@ class Fits:
         ends = prediction.interval(report.LEVEL)
         return self.scaling.in_own_units(torch.cat([prediction.mean, *ends], 1))
 
-    def _predictor(self, method: str) -> Any:
+    def _predictor(self, method: str) -> tb.Posterior | OneNetwork:
         try:
             with warnings.catch_warnings():  # The next Gibbs step raises the same words.
                 warnings.filterwarnings("ignore", "The chain has diverged")
