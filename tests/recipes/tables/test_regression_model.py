@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import torch_bayes as tb
-from torch_bayes.recipes.tables.model import DEGREES, Networks, StudentNoise, as_gaussian_mixture
+from torch_bayes.recipes.tables.model import NOISE, Networks, as_samples, summed_loss
 from torch_bayes.recipes.tables.report import score
 from torch_bayes.recipes.tables.scaling import Scaling
 
@@ -15,9 +15,9 @@ from torch_bayes.recipes.tables.scaling import Scaling
 def test_networks_side_by_side_have_the_gradients_that_they_have_alone():
     x, y, together, alone = torch.randn(7, 2), torch.randn(7, 1), Networks(2, 3), Networks(2)
     torch.nn.init.normal_(together.noise, std=0.1)
-    StudentNoise().loss(together(x), y).backward()
+    summed_loss(together(x), y).backward()
     alone.load_state_dict(together.each()[1])
-    StudentNoise().loss(alone(x), y).backward()
+    summed_loss(alone(x), y).backward()
     for stack, own in zip(together.parameters(), alone.parameters(), strict=True):
         torch.testing.assert_close(stack.grad[1:2], own.grad)
 
@@ -26,15 +26,29 @@ def test_the_loss_and_the_prediction_are_students_t():
     network, x, y = Networks(1), torch.zeros(25, 1), torch.linspace(1, 25, 25).unsqueeze(1)
     with torch.no_grad():
         network.mean.zero_(), network.mean_offset.fill_(1), network.noise_offset.fill_(math.log(4))
-    truth = stats.t(DEGREES, loc=1, scale=2)
+    truth = stats.t(8, loc=1, scale=2)
     expected = torch.tensor(truth.logpdf(y[:, 0].numpy())).float()
 
-    losses = torch.stack([StudentNoise().loss(network(x[:1]), row[None]) for row in y])
-    torch.testing.assert_close(losses[0] - losses, expected - expected[0])
-    prediction = as_gaussian_mixture(network.each()).predict(x)
-    torch.testing.assert_close(prediction.log_prob(y), expected, atol=0.02, rtol=0)
+    losses = torch.stack([summed_loss(network(x[:1]), row[None]) for row in y])
+    torch.testing.assert_close(-losses, expected)
+    prediction = as_samples(network.each()).predict(x)
+    torch.testing.assert_close(prediction.log_prob(y), expected)
     ends = [end[0].item() for end in prediction.interval(0.95)]
-    assert ends == pytest.approx(truth.interval(0.95), abs=0.02)
+    assert ends == pytest.approx(truth.interval(0.95), rel=1e-5)
+
+
+def test_the_chains_loss_is_the_likelihoods():
+    output, y = torch.randn(7, 6), torch.randn(7, 1)
+    torch.testing.assert_close(summed_loss(output, y), NOISE.loss(output, y.expand(7, 3)))
+
+
+def test_the_scale_has_one_floor_in_the_loss_and_in_the_prediction():
+    network, x, y = Networks(1), torch.zeros(1, 1), torch.full((1, 1), -50.0)
+    with torch.no_grad():
+        network.mean.zero_(), network.mean_offset.fill_(-50), network.noise_offset.fill_(-50)
+    expected = pytest.approx(stats.t(8, scale=1e-3).logpdf(0), rel=1e-5)
+    assert -summed_loss(network(x), y).item() == expected
+    assert as_samples(network.each()).predict(x).log_prob(y).item() == expected
 
 
 def test_scores_of_a_known_prediction():
