@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
-from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.common.digits import Digits, read_bundled
 from torch_bayes.recipes.mnist import laplace as recipe
 
 
@@ -50,8 +50,8 @@ def best_scaled(work: Callable[[int], object], sizes: tuple[int, ...], job: int)
 
 
 def mnist() -> None:
-    digits = mnist_data.read_bundled()[0]
-    model = recipe.trained_network(mnist_data.Digits(digits.images / 255, digits.labels), 10)
+    digits = read_bundled()[0]
+    model = recipe.trained_network(Digits(digits.images / 255, digits.labels), 10)
     rows = torch.arange(10_000) % len(digits.labels)
     x, y = (digits.images[rows] / 255 + 0.01 * torch.randn(10_000, 784)), digits.labels[rows]
     data, new = loader(x, y, 500), x[:1000]

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..common.digits import SIDE, read_bundled
 from ..common.errors import UsageError
-from ..mnist import data as mnist_data
-from ..tables.reading import cells_of_any_length, warn_of_joined_rows
+from ..common.quoting import cells_of_any_length, warn_of_joined_rows
 
 _LEAST_IN_A_CLASS = 3
 # What pandas, R, databases and spreadsheets write in place of a value. "none" is often a class.
@@ -43,8 +43,8 @@ class Examples(NamedTuple):
 
 
 def read_digits() -> Examples:
-    images, labels = map(torch.cat, zip(*mnist_data.read_bundled(), strict=True))
-    pixels = images.view(-1, mnist_data.SIDE, mnist_data.SIDE).numpy()
+    images, labels = map(torch.cat, zip(*read_bundled(), strict=True))
+    pixels = images.view(-1, SIDE, SIDE).numpy()
     return Examples(list(pixels), labels, list("0123456789"))
 
 

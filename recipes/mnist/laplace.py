@@ -16,12 +16,12 @@ from tqdm.auto import tqdm, trange
 
 import torch_bayes as tb
 
+from ..common.digits import Digits
 from ..common.errors import UsageError
 from ..common.flags import add_device, add_methods, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
 from . import data as mnist_data
-from .data import Digits
 from .network import LIKELIHOOD, plain_network
 from .report import score
 

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, LinearLR
 
 import torch_bayes as tb
 
-from .data import Digits
+from ..common.digits import Digits
 from .network import LIKELIHOOD, Network
 from .settings import Settings
 

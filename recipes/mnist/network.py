@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import torch_bayes as tb
 
-from .data import SIDE
+from ..common.digits import SIDE
 
 LIKELIHOOD = tb.Categorical()
 WIDTH = 400

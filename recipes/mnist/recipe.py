@@ -16,12 +16,12 @@ from tqdm.auto import tqdm
 
 import torch_bayes as tb
 
+from ..common.digits import Digits
 from ..common.errors import UsageError
 from ..common.flags import checked_device
 from ..common.output import OutputFolder
 from . import data as mnist_data
 from . import report as mnist_report
-from .data import Digits
 from .methods import Baseline, Clock, DarkKnowledge, Task
 from .settings import Settings, add_flags, choose
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 import torch_bayes as tb
 
+from ..common.digits import SIDE, Digits
 from ..common.plots import BLUE, GREEN, GREY, ORANGE, PURPLE, new_figure, png
-from .data import SIDE, Digits
 
 Curves = dict[str, list[dict[str, float]]]
 

@@ -17,12 +17,12 @@ from torch.optim.lr_scheduler import LinearLR
 
 import torch_bayes as tb
 
+from ..common.digits import SIDE, Digits
 from ..common.errors import UsageError
 from ..common.flags import add_device, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, ORANGE, new_figure, png
 from . import data as mnist_data
-from .data import SIDE, Digits
 from .network import LIKELIHOOD, plain_network
 from .report import score
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..common.cells import Number, as_number, folded, is_missing, shown
 from ..common.errors import UsageError
-from .cells import Number, as_number, folded, is_missing, shown
 from .reading import Column, Sheet
 
 LEAST_ROWS, MOST_INPUTS, MOST_CATEGORIES, MOST_VALUES = 10, 500, 100, 10_000_000

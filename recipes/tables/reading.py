@@ -1,19 +1,18 @@
 """A delimited text file, as people and spreadsheets save it, read into named columns of text."""
 
 import collections
-import contextlib
 import csv
 import dataclasses
 import io
 import itertools
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..common.cells import as_inert, as_number, folded, is_missing, shown
 from ..common.errors import UsageError
-from .cells import as_inert, as_number, folded, is_missing, shown
+from ..common.quoting import cells_of_any_length, warn_of_joined_rows
 
 MOST_BYTES, MOST_ROWS, MOST_COLUMNS = 25_000_000, 100_000, 1000
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -58,39 +57,6 @@ class Sheet:
         names = ", ".join(shown(column.name) for column in (found or self.columns)[:30])
         count = "several columns like" if found else "no column"
         raise UsageError(f"{self.path} has {count} {shown(name)} {purpose}. It has {names}.")
-
-
-@contextlib.contextmanager
-def cells_of_any_length() -> Iterator[None]:
-    """The csv module stops at 131,072 characters, by a setting of the whole process."""
-    usual = csv.field_size_limit(2**31 - 1)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(usual)
-
-
-def warn_of_joined_rows(path: Path, last_row: int, cells: list[str], separator: str) -> None:
-    """A text that opens with a quote, and a later one that ends with one, read as a single cell."""
-    if "\n" not in (record := separator.join(cells)):
-        return
-    lines = [line.split(separator) for line in record.split("\n") if line.strip()]
-    others = [place for place, cell in enumerate(cells) if "\n" not in cell]
-    if not others or any(len(line) != len(cells) for line in lines):
-        return
-
-    def kind(cell: str) -> str | bool:
-        """Prose is full of commas, so between those only numbers and equal words are alike."""
-        return bool(as_number(cell.strip())) or (separator != "\t" and cell)
-
-    if len({tuple(kind(line[place]) for place in others) for line in lines}) < len(lines):
-        first_row = last_row - record.count("\n")
-        warnings.warn(
-            f"{path}: lines {first_row} to {last_row} look like {len(lines)} rows, but are read as "
-            'one, because a quote (") opens in the first and closes in the last. If they are rows, '
-            "put each text that has a quote in quotes, and double those within it.",
-            stacklevel=2,
-        )
 
 
 @cells_of_any_length()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import torch_bayes as tb
 
+from ..common.cells import folded
 from ..common.plots import BLUE, GREY, ORANGE, new_figure
-from .cells import folded
 from .reading import Sheet, as_csv
 
 LEVEL = 0.95

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..common.cells import shown
 from ..common.errors import UsageError
-from .cells import shown
 from .reading import read_text
 
 INDICES = "test_indices.csv"

@@ -13,7 +13,7 @@ import torch_bayes as tb
 from architectures import Net
 from support import assert_same_bits, needs_cuda
 from torch_bayes.laplace.second_order import train_by_gauss_newton
-from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.common.digits import Digits, read_bundled
 
 
 def network(*widths, activation=nn.Tanh):
@@ -114,7 +114,7 @@ def test_wider_networks(seed, activation, count, structure):
 @pytest.mark.chaotic
 @pytest.mark.usefixtures("_digits_read_once")
 def test_minibatches_of_digits():
-    train, test = (mnist_data.Digits(x / 255, y) for x, y in mnist_data.read_bundled())
+    train, test = (Digits(x / 255, y) for x, y in read_bundled())
     loader, model = DataLoader(TensorDataset(*train), 50, shuffle=True), network(784, 30, 10)
     laplace = tb.train_with_evidence(model, tb.Categorical(), loader, steps=1200)
     assert laplace.structure == "kron"

@@ -16,6 +16,7 @@ from torch import nn
 import torch_bayes as tb
 from support import needs_cuda
 from torch_bayes.recipes import cli
+from torch_bayes.recipes.common.digits import read_bundled
 from torch_bayes.recipes.common.output import OutputFolder
 from torch_bayes.recipes.mnist import data as mnist_data
 from torch_bayes.recipes.mnist import recipe as mnist
@@ -67,7 +68,7 @@ def test_the_bundled_digits_give_a_table_results_plots_and_a_plain_student(tmp_p
     layers = nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 10)
     student = nn.Sequential(*layers)
     student.load_state_dict(safetensors.torch.load_file(tmp_path / "student.safetensors"))
-    images, labels = mnist_data.read_bundled()[1]
+    images, labels = read_bundled()[1]
     logits = student((images - 33.0) / 255)
     wrong, loss = (logits.argmax(1) != labels).sum(), nn.functional.cross_entropy(logits, labels)
     assert results["student"]["error_percent"] == pytest.approx(wrong.item() / 10)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support import assert_same_bits
+from torch_bayes.recipes.common.digits import read_bundled
 from torch_bayes.recipes.common.errors import UsageError
 from torch_bayes.recipes.mnist import data as mnist_data
 
@@ -86,7 +87,7 @@ def test_a_missing_folder_or_file_is_named(data):
 
 @pytest.mark.usefixtures("_digits_read_once")
 def test_the_bundled_digits_are_balanced_mixed_and_apart():
-    train, test = mnist_data.read_bundled()
+    train, test = read_bundled()
     assert (train.labels.bincount().tolist(), test.labels.bincount().tolist()) == (
         [400] * 10,
         [100] * 10,

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import assert_same_bits
+from torch_bayes.recipes.common.cells import as_number
 from torch_bayes.recipes.common.errors import UsageError
 from torch_bayes.recipes.tables import columns as tables
 from torch_bayes.recipes.tables import reading as table_file
-from torch_bayes.recipes.tables.cells import as_number
 from torch_bayes.recipes.tables.columns import as_table, new_inputs
 from torch_bayes.recipes.tables.reading import as_csv, read_sheet
 
