@@ -1,1 +1,1 @@
-"""What all recipes share: flags, errors, the output folder and plots."""
+"""What recipes share: flags, errors, the output folder, scores, plots, and reading data."""

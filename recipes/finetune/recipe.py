@@ -26,7 +26,7 @@ from ..common.errors import UsageError
 from ..common.flags import add_device, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, GREEN, GREY, new_figure, png
-from ..mnist.report import score
+from ..common.scores import class_scores
 from . import data as finetune_data
 from . import models as finetune_models
 from .data import Examples
@@ -238,7 +238,7 @@ def report(
     axes.plot([0, 1], [0, 1], "k--", linewidth=0.8)
     print(f"\n{'':20}{'accuracy':>9}{'log-likelihood':>16}{'calibration error':>19}")
     for name, (title, colour) in _METHODS.items():
-        own = score(predictions[name], labels)
+        own = class_scores(predictions[name], labels)
         results[name] = own = {"accuracy_percent": 100 - own.pop("error_percent")} | own
         print("{:20}{:8.1f}%{:16.3f}{:18.1f}%".format(title, *own.values()))
         bins = tb.calibration(predictions[name], labels, bins=10)

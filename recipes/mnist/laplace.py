@@ -21,9 +21,9 @@ from ..common.errors import UsageError
 from ..common.flags import add_device, add_methods, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
+from ..common.scores import class_scores
 from . import data as mnist_data
 from .network import LIKELIHOOD, plain_network
-from .report import score
 
 METHODS = {
     "kron": ("kron", "all"),
@@ -153,7 +153,7 @@ def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, float 
         return tb.auroc(*(getattr(prediction, name) for prediction in predictions))
 
     return {
-        **score(predictions[0], labels),
+        **class_scores(predictions[0], labels),
         "auroc_entropy": auroc("entropy"),
         "auroc_mutual_information": auroc("mutual_information"),
     }

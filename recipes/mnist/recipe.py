@@ -20,6 +20,7 @@ from ..common.digits import Digits
 from ..common.errors import UsageError
 from ..common.flags import checked_device
 from ..common.output import OutputFolder
+from ..common.scores import class_scores
 from . import data as mnist_data
 from . import report as mnist_report
 from .methods import Baseline, Clock, DarkKnowledge, Task
@@ -61,7 +62,7 @@ def run(flags: dict[str, Any]) -> None:
     labels = experiment.test.labels
     results: dict[str, Any] = {"num_train": len(train.labels), "num_test": len(labels)}
     for name, prediction in predictions.items():
-        results[name] = mnist_report.score(prediction, labels) | {
+        results[name] = class_scores(prediction, labels) | {
             f"{work}_seconds": experiment.clock.seconds[f"{name} {work}"] for work in _TIMED
         }
     if bayes := experiment.bayes:
@@ -187,7 +188,5 @@ class Experiment:
     def _extend_curves(self, step: int, predictions: dict[str, tb.Prediction]) -> dict[str, str]:
         """Score the predictions, and return their errors for the progress bar."""
         for name, prediction in predictions.items():
-            self.curves[name].append(
-                {"step": step} | mnist_report.score(prediction, self.test.labels)
-            )
+            self.curves[name].append({"step": step} | class_scores(prediction, self.test.labels))
         return {name: f"{self.curves[name][-1]['error_percent']:.2f}%" for name in predictions}

@@ -1,4 +1,4 @@
-"""The MNIST recipe's scores, table and plots."""
+"""The MNIST recipe's table and plots."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,15 +21,6 @@ _STYLES: dict[str, dict[str, Any]] = {
     "student": {"color": ORANGE, "marker": "^", "markersize": 4},
 }
 _LEAST_IN_A_BIN = 5
-
-
-def score(prediction: tb.Prediction, labels: Tensor) -> dict[str, float]:
-    found = tb.score(prediction, labels)
-    return {
-        "error_percent": round(100 * found["error"], 10),  # 1.44, and not 1.4400000000000002.
-        "log_likelihood": found["log_likelihood"],
-        "calibration_error_percent": 100 * found["calibration_error"],
-    }
 
 
 def table(results: dict[str, Any]) -> str:

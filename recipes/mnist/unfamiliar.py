@@ -22,9 +22,9 @@ from ..common.errors import UsageError
 from ..common.flags import add_device, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, ORANGE, new_figure, png
+from ..common.scores import class_scores
 from . import data as mnist_data
 from .network import LIKELIHOOD, plain_network
-from .report import score
 
 PLOTS = ("uncertainty.png", "agreement.png")
 _BATCH, _DRAWS = 100, 50
@@ -134,7 +134,7 @@ def digits_mixtures_and_blots(images: Tensor) -> Tensor:
 
 def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, Any]:
     digits, unfamiliar = predictions
-    result: dict[str, Any] = score(digits, labels)
+    result: dict[str, Any] = class_scores(digits, labels)
     for kind in ("entropy", "mutual_information"):
         result[f"auroc_{kind}"] = result[f"mean_{kind}"] = None
         if hasattr(digits, kind):

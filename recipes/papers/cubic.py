@@ -15,7 +15,7 @@ import torch_bayes as tb
 from ..common.flags import add_out_and_seed, number
 from ..common.output import OutputFolder
 from ..common.plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
-from ..tables.report import score
+from ..common.scores import regression_scores
 from .gold import hmc_samples
 
 POINTS, NOISE = 20, 3.0
@@ -47,7 +47,7 @@ def run(flags: dict[str, Any]) -> None:
     )
     for name, predictor in predictors.items():
         stds = Y_UNIT * curves[name].variance.sqrt().flatten()
-        results[name] = score(predictor.predict(test[0]), test[1], Y_UNIT) | {
+        results[name] = regression_scores(predictor.predict(test[0]), test[1], Y_UNIT) | {
             "std_at_centre": stds[len(stds) // 2].item(),
             "std_at_edges": stds[[0, -1]].mean().item(),
         }

@@ -21,6 +21,7 @@ from ..common.errors import UsageError
 from ..common.flags import add_methods, add_out_and_seed, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import png
+from ..common.scores import LEVEL, regression_scores
 from . import report
 from .columns import Table, as_table, new_inputs
 from .methods import METHODS, MOST_TRAINING_ROWS, Methods, OneNetwork
@@ -98,7 +99,7 @@ class Fits:
     def trial(self, method: str, x: Tensor, y: Tensor) -> Trial:
         started = time.process_time()
         prediction = self._predictor(method).predict(self.scaling.inputs(x))
-        return report.score(prediction, self.scaling.targets(y), self.scaling.unit) | {
+        return regression_scores(prediction, self.scaling.targets(y), self.scaling.unit) | {
             "intervals": self._intervals(prediction),
             "cpu_seconds": time.process_time() - started,
         }
@@ -109,7 +110,7 @@ class Fits:
         return torch.cat([self._intervals(predictor.predict(part)) for part in parts])
 
     def _intervals(self, prediction: tb.Prediction) -> Tensor:
-        ends = prediction.interval(report.LEVEL)
+        ends = prediction.interval(LEVEL)
         return self.scaling.in_own_units(torch.cat([prediction.mean, *ends], 1))
 
     def _predictor(self, method: str) -> tb.Posterior | OneNetwork:

@@ -1,4 +1,4 @@
-"""The regression recipe's scores, printed table, plot, and file of predictions."""
+"""The regression recipe's summary, printed table, plot, and file of predictions."""
 
 import math
 import statistics
@@ -7,29 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import torch_bayes as tb
-
 from ..common.cells import folded
 from ..common.plots import BLUE, GREY, ORANGE, new_figure
 from .reading import Sheet, as_csv
 
-LEVEL = 0.95
 _SCORES = {"rmse": "RMSE", "log_likelihood": "log-likelihood", "coverage": "95% coverage"}
 _ROWS_IN_A_PLOT = 120
 
 #: For one method on one split: its scores, its seconds, and its test rows' means and intervals.
 Trial = dict[str, Any]
 TRIAL_KEYS = (*_SCORES, "cpu_seconds", "intervals")
-
-
-def score(prediction: tb.Prediction, y: Tensor, unit: float) -> dict[str, float]:
-    """In the target's own units, of which ``unit`` make one of the prediction's."""
-    found = tb.score(prediction, y, level=LEVEL)
-    return {
-        "rmse": unit * found["rmse"],
-        "log_likelihood": found["log_likelihood"] - math.log(unit),
-        "coverage": found["coverage"],
-    }
 
 
 def summary(trials: list[Trial]) -> dict[str, Any]:

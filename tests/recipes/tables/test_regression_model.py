@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 
 import torch_bayes as tb
+from torch_bayes.recipes.common.scores import regression_scores
 from torch_bayes.recipes.tables.model import NOISE, Networks, as_samples, summed_loss
-from torch_bayes.recipes.tables.report import score
 from torch_bayes.recipes.tables.scaling import Scaling
 
 
@@ -54,7 +54,7 @@ def test_the_scale_has_one_floor_in_the_loss_and_in_the_prediction():
 def test_scores_of_a_known_prediction():
     prediction, y = tb.Gaussian(1.0).predictive(torch.zeros(4, 1)), torch.tensor([0, 1.9, -2, 0.0])
     squares = (1.9**2 + 4) / 4
-    assert score(prediction, y.unsqueeze(1), unit=10) == pytest.approx(
+    assert regression_scores(prediction, y.unsqueeze(1), unit=10) == pytest.approx(
         {
             "rmse": 10 * squares**0.5,
             "log_likelihood": -squares / 2 - math.log(10 * math.sqrt(2 * math.pi)),
