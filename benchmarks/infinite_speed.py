@@ -19,7 +19,7 @@ from store_memory import peak_megabytes
 from torch import Tensor, nn
 
 import torch_bayes as tb
-from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.mnist.data import read_folder
 
 WEIGHT_STD, BIAS_STD, NOISE = 2**0.5, 0.1, 0.01
 PEER = f"""
@@ -68,7 +68,7 @@ def digits(folder: Path | None, count: int, device: str) -> list[tuple[Tensor, T
     if folder is None:
         sets = [(torch.rand(count, 784), torch.randint(10, (count,))) for _ in range(2)]
     else:
-        sets = [(x[:count] / 255, y[:count]) for x, y in mnist_data.read_folder(folder)]
+        sets = [(x[:count] / 255, y[:count]) for x, y in read_folder(folder)]
     return [(x.to(device), y.to(device)) for x, y in sets]
 
 

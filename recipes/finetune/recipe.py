@@ -27,10 +27,8 @@ from ..common.flags import add_device, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, GREEN, GREY, new_figure, png
 from ..common.scores import class_scores
-from . import data as finetune_data
-from . import models as finetune_models
-from .data import Examples
-from .models import Network
+from .data import Examples, read_digits, read_images, read_texts
+from .models import Network, for_images, for_texts
 
 LIKELIHOOD = tb.Categorical()
 PLOT, DRAWS, RAW_DRAWS = "reliability.png", "draws", "draws-before-batch-norm"
@@ -96,13 +94,9 @@ def run(flags: dict[str, Any]) -> None:
             )
         torch.manual_seed(flags["seed"])
         if task == "texts":
-            point = finetune_models.for_texts(
-                flags["model"], len(train.classes), flags["max_length"]
-            )
+            point = for_texts(flags["model"], len(train.classes), flags["max_length"])
         else:
-            point = finetune_models.for_images(
-                flags["model"], len(train.classes), flags["image_size"]
-            )
+            point = for_images(flags["model"], len(train.classes), flags["image_size"])
         sampled = point._replace(model=copy.deepcopy(point.model.to(device).train()))
         if rank == 0:
             out.prepare(resuming=False)
@@ -139,12 +133,12 @@ def run(flags: dict[str, Any]) -> None:
 def load_data(flags: dict[str, Any]) -> tuple[str, Examples, Examples]:
     """The task, and the sets to train and to score on. Fills in the flags that depend on them."""
     if (path := flags["data"]) is None:
-        task, examples = "images", finetune_data.read_digits()
+        task, examples = "images", read_digits()
     elif path.is_dir():
-        task, examples = "images", finetune_data.read_images(path)
+        task, examples = "images", read_images(path)
     elif path.exists():
         columns = flags["text_column"], flags["label_column"]
-        task, examples = "texts", finetune_data.read_texts(path, *columns)
+        task, examples = "texts", read_texts(path, *columns)
     else:
         raise UsageError(f"--data {path} does not exist. Leave it out to use bundled digits.")
     defaults = DEFAULTS[task] | (_DIGITS if path is None else {})

@@ -22,7 +22,7 @@ from ..common.flags import add_device, add_methods, add_out_and_seed, checked_de
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, GREEN, GREY, ORANGE, new_figure, png
 from ..common.scores import class_scores
-from . import data as mnist_data
+from .data import read_with_fashion
 from .network import LIKELIHOOD, plain_network
 
 METHODS = {
@@ -104,7 +104,7 @@ def run(flags: dict[str, Any]) -> None:
 
 
 def load_data(flags: dict[str, Any]) -> tuple[Digits, Digits, Tensor | None]:
-    train, test, fashion = mnist_data.read_with_fashion(flags)
+    train, test, fashion = read_with_fashion(flags)
     if fashion is None:
         print("Without Fashion-MNIST, detection is not scored.")
     return train, test, fashion

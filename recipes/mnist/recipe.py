@@ -21,8 +21,7 @@ from ..common.errors import UsageError
 from ..common.flags import checked_device
 from ..common.output import OutputFolder
 from ..common.scores import class_scores
-from . import data as mnist_data
-from . import report as mnist_report
+from . import data, report
 from .methods import Baseline, Clock, DarkKnowledge, Task
 from .settings import Settings, add_flags, choose
 
@@ -35,7 +34,7 @@ _STEPS_BETWEEN_CHECKPOINTS, _STEPS_BETWEEN_CHECKPOINTS_ON_CUDA = 2_500, 50_000
 
 
 def run(flags: dict[str, Any]) -> None:
-    out = OutputFolder(flags["out"], [STUDENT, *mnist_report.PLOTS])
+    out = OutputFolder(flags["out"], [STUDENT, *report.PLOTS])
     saved = out.read_checkpoint() if flags["resume"] else None
     if flags["resume"] and saved is None:
         print(f"{out.path} has no checkpoint yet: starting from the beginning.")
@@ -68,13 +67,13 @@ def run(flags: dict[str, Any]) -> None:
     if bayes := experiment.bayes:
         results["sgld"] |= {"temperature": settings.temperature, "draws": len(bayes.average)}
     results |= {"settings": dataclasses.asdict(settings), "curves": experiment.curves}
-    print(f"\n{mnist_report.table(results)}")
+    print(f"\n{report.table(results)}")
 
     if bayes and bayes.teaching:
         inputs = f"(pixel - {settings.pixel_offset:g}) / {settings.pixel_divisor:g}, for 784 pixels"
         weights = bayes.student.plain_state_dict()
         out.write(STUDENT, safetensors.torch.save(weights, {"inputs": inputs}))
-    for name, image in mnist_report.plots(results, predictions, test):
+    for name, image in report.plots(results, predictions, test):
         out.write(name, image)
     out.finish(results, results["settings"])
 
@@ -82,8 +81,8 @@ def run(flags: dict[str, Any]) -> None:
 def load_data(settings: Settings, download: bool) -> tuple[Digits, Digits]:
     folder = None if settings.data is None else Path(settings.data)
     if folder is not None and download:
-        mnist_data.download(folder)
-    train, test = mnist_data.read(folder, settings.validate)
+        data.download(folder)
+    train, test = data.read(folder, settings.validate)
     train = train.rows(slice(settings.max_train))
     scored = "validation" if settings.validate else "test"
     print(
@@ -101,7 +100,7 @@ class Experiment:
     """Trains each method in turn on the same minibatches, with checkpoints."""
 
     def __init__(self, settings: Settings, train: Digits, test: Digits) -> None:
-        self.settings, self.digest = settings, mnist_data.digest(train, test)
+        self.settings, self.digest = settings, data.digest(train, test)
         device = checked_device(settings.device)
         self.training_set, self.test = (
             Digits(scaled(images.to(device), settings), labels.to(device))
@@ -115,7 +114,7 @@ class Experiment:
         self.bayes = DarkKnowledge(task) if "sgld" in settings.methods else None
         self.methods += [self.bayes] if self.bayes else []
         self.steps_taken = [0] * len(self.methods)
-        self.curves: mnist_report.Curves = {name: [] for name in settings.methods}
+        self.curves: report.Curves = {name: [] for name in settings.methods}
 
     def train(self, out: OutputFolder) -> dict[str, tb.Prediction]:
         steps = self.settings.steps

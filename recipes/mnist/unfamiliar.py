@@ -23,7 +23,7 @@ from ..common.flags import add_device, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
 from ..common.plots import BLUE, ORANGE, new_figure, png
 from ..common.scores import class_scores
-from . import data as mnist_data
+from .data import read_with_fashion
 from .network import LIKELIHOOD, plain_network
 
 PLOTS = ("uncertainty.png", "agreement.png")
@@ -78,7 +78,7 @@ def run(flags: dict[str, Any]) -> None:
 
 def load_data(flags: dict[str, Any]) -> tuple[Digits, Digits, Tensor, str]:
     """The digits to train and to score on, and unfamiliar images with their name."""
-    train, test, fashion = mnist_data.read_with_fashion(flags)
+    train, test, fashion = read_with_fashion(flags)
     if fashion is not None:
         return train, test, fashion, "Fashion-MNIST"
     print("Without Fashion-MNIST, turned digits stand in.")

@@ -18,7 +18,7 @@ import torch_bayes as tb
 from torch_bayes.recipes import cli
 from torch_bayes.recipes.common.output import CHECKPOINT, RESULTS, OutputFolder
 from torch_bayes.recipes.finetune import recipe as finetune
-from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.mnist.data import download, read_folder
 from torch_bayes.recipes.papers import cubic
 from torch_bayes.recipes.tables import recipe as regression
 
@@ -249,8 +249,8 @@ def test_two_downloads_into_one_folder_fetch_once_and_show_only_whole_files(tmp_
         write_digits(root / "MNIST" / "raw", lambda: midway.set() or may_finish.wait(30))
 
     def download_and_read():
-        mnist_data.download(tmp_path)
-        return [len(digits.labels) for digits in mnist_data.read_folder(tmp_path)]
+        download(tmp_path)
+        return [len(digits.labels) for digits in read_folder(tmp_path)]
 
     monkeypatch.setitem(sys.modules, "torchvision", mock.Mock(datasets=mock.Mock(MNIST=fetch)))
     write_digits(tmp_path / ".download.tmp" / "MNIST" / "raw" / "of a killed run")

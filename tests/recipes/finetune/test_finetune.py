@@ -13,7 +13,7 @@ from ranks import torchrun
 from support import run_recipe
 from torch_bayes.recipes import cli
 from torch_bayes.recipes.common.errors import UsageError
-from torch_bayes.recipes.finetune import data as finetune_data
+from torch_bayes.recipes.finetune.data import read_images, read_texts
 
 METHODS = ("point", "laplace", "sghmc")
 WORDS = {"cold": ["ice", "snow", "frost"], "hot": ["fire", "sun", "steam"]}
@@ -124,7 +124,7 @@ def read(tmp_path, content):
     (path := tmp_path / "file").write_bytes(
         content.encode() if isinstance(content, str) else content
     )
-    examples = finetune_data.read_texts(path, "text", "label")
+    examples = read_texts(path, "text", "label")
     return [(text, examples.classes[i]) for text, i in zip(*examples[:2], strict=True)]
 
 
@@ -168,4 +168,4 @@ def test_a_broken_image_is_named_before_training(tmp_path):
     (tmp_path / "cat").mkdir()
     (tmp_path / "cat" / "1.png").write_bytes(b"\x89PNG")
     with pytest.raises(UsageError, match=r"1\.png"):
-        finetune_data.read_images(tmp_path)
+        read_images(tmp_path)

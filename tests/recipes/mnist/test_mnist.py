@@ -18,9 +18,9 @@ from support import needs_cuda
 from torch_bayes.recipes import cli
 from torch_bayes.recipes.common.digits import read_bundled
 from torch_bayes.recipes.common.output import OutputFolder
-from torch_bayes.recipes.mnist import data as mnist_data
 from torch_bayes.recipes.mnist import recipe as mnist
-from torch_bayes.recipes.mnist import settings as mnist_settings
+from torch_bayes.recipes.mnist import settings
+from torch_bayes.recipes.mnist.data import read_folder
 from torch_bayes.recipes.mnist.network import plain_network
 
 METHODS = ("sgd", "sgld", "student")
@@ -149,7 +149,7 @@ def test_the_best_preset_compares_five_methods_and_resumes_within_each(
         assert f"\n{title} " in printed
     student = plain_network()
     student.load_state_dict(safetensors.torch.load_file(tmp_path / "unbroken" / mnist.STUDENT))
-    images, labels = mnist_data.read_folder(data)[1]
+    images, labels = read_folder(data)[1]
     loss = nn.functional.cross_entropy(student((images - 33.0) / 255), labels)
     assert results["student"]["log_likelihood"] == pytest.approx(-loss.item(), rel=1e-5)
 
@@ -172,7 +172,7 @@ def test_the_best_preset_compares_five_methods_and_resumes_within_each(
 
 def test_one_baseline_runs_alone(tmp_path, data):
     results = run(out := tmp_path / "out", "--data", data, "--steps", 10, "--methods", "dropout")
-    assert set(results) & set(mnist_settings.METHODS) == {"dropout"}
+    assert set(results) & set(settings.METHODS) == {"dropout"}
     assert not (out / mnist.STUDENT).exists()
 
 
@@ -242,12 +242,12 @@ def test_no_arguments_list_the_recipes(capsys):
 
 def test_the_paper_preset_holds_the_papers_chain_and_scales_down():
     flags = {"preset": "paper", "data": "data", "download": False}
-    full = mnist_settings.choose(flags, None)
+    full = settings.choose(flags, None)
     assert (full.steps, full.burn_in, full.every, full.max_train) == (10**6, 1000, 100, 50_000)
     assert (2 * full.lr / full.max_train, full.prior_precision, full.temperature) == (4e-6, 1, 1)
     assert (full.student_optimizer, full.student_lr, full.student_weight_decay) == ("adam", 1e-3, 0)
     assert (full.student_every, full.student_inputs, full.student_noise) == (5, "pairs", 0.2)
-    short = mnist_settings.choose(flags | {"steps": 3000}, None)
+    short = settings.choose(flags | {"steps": 3000}, None)
     assert (short.burn_in, short.every) == (600, 24)
 
 

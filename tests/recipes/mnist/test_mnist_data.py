@@ -11,13 +11,13 @@ import torch
 from support import assert_same_bits
 from torch_bayes.recipes.common.digits import read_bundled
 from torch_bayes.recipes.common.errors import UsageError
-from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.mnist.data import download, read_folder
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
 def test_reads_pixels_and_labels_in_order(data):
-    train, test = mnist_data.read_folder(data)
+    train, test = read_folder(data)
     assert (train.images.shape, test.images.shape) == ((240, 784), (50, 784))
     assert torch.equal(train.images.argmax(1), 2 * 28 * train.labels)
 
@@ -43,7 +43,7 @@ def test_every_layout_gives_the_same_digits_and_is_not_written_to(
         (path := folder / rename(name)).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(gzip.compress(content) if zipped else content)
     before = sorted(folder.rglob("*"))
-    assert_same_bits(mnist_data.read_folder(folder), mnist_data.read_folder(data))
+    assert_same_bits(read_folder(folder), read_folder(data))
     assert sorted(folder.rglob("*")) == before
 
 
@@ -73,16 +73,16 @@ def with_flipped_bit(content, index):
 def test_a_spoiled_file_is_named(data, idx_files, name, spoil, message):
     (data / "MNIST" / "raw" / f"{name}.gz").write_bytes(spoil(idx_files[name]))
     with pytest.raises(UsageError, match=message) as caught:
-        mnist_data.read_folder(data)
+        read_folder(data)
     assert name in str(caught.value)
 
 
 def test_a_missing_folder_or_file_is_named(data):
     with pytest.raises(UsageError, match=r"does not exist.*--download"):
-        mnist_data.read_folder(data / "nowhere")
+        read_folder(data / "nowhere")
     (data / "MNIST" / "raw" / "t10k-labels-idx1-ubyte.gz").unlink()
     with pytest.raises(UsageError, match="has no t10k-labels-idx1-ubyte"):
-        mnist_data.read_folder(data)
+        read_folder(data)
 
 
 @pytest.mark.usefixtures("_digits_read_once")
@@ -108,11 +108,11 @@ def test_download_from_a_local_mirror(tmp_path, data, monkeypatch):
         monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"])
         monkeypatch.setattr(MNIST, "resources", sums)
         try:
-            mnist_data.download(tmp_path / "fetched")
+            download(tmp_path / "fetched")
             monkeypatch.setattr(MNIST, "resources", [("missing.gz", "0")])
-            mnist_data.download(data)  # What is there is not fetched again.
+            download(data)  # What is there is not fetched again.
             with pytest.raises(UsageError, match="Could not download"):
-                mnist_data.download(tmp_path / "failed")
+                download(tmp_path / "failed")
         finally:
             server.shutdown()
-    assert_same_bits(mnist_data.read_folder(tmp_path / "fetched"), mnist_data.read_folder(data))
+    assert_same_bits(read_folder(tmp_path / "fetched"), read_folder(data))

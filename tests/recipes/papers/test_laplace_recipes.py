@@ -5,7 +5,7 @@ import torch
 
 from support import keep_data, needs_cuda, run_recipe
 from torch_bayes.recipes import cli
-from torch_bayes.recipes.mnist import data as mnist_data
+from torch_bayes.recipes.mnist.data import read_fashion
 from torch_bayes.recipes.papers import cubic
 
 IMAGES = "t10k-images-idx3-ubyte"
@@ -47,7 +47,7 @@ def test_laplace_without_fashion_says_so(data, tmp_path, capsys):
 
 
 def test_fashion_is_found_beside_the_digits_and_damage_is_named(data, fashion, tmp_path, capsys):
-    assert mnist_data.read_fashion(data / "MNIST").shape == (50, 784)
+    assert read_fashion(data / "MNIST").shape == (50, 784)
     fashion.write_bytes(fashion.read_bytes()[:-1])
     assert cli.main(["laplace", "--data", str(data), "--out", str(tmp_path / "out")]) == 1
     assert f"{fashion} is truncated" in capsys.readouterr().err

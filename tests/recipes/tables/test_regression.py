@@ -10,7 +10,7 @@ import torch
 
 from support import run_recipe
 from torch_bayes.recipes import cli
-from torch_bayes.recipes.tables import methods as regression_methods
+from torch_bayes.recipes.tables import methods
 from torch_bayes.recipes.tables import recipe as regression
 from torch_bayes.recipes.tables.methods import METHODS
 
@@ -55,8 +55,8 @@ def refusal(capsys, *flags):
 @pytest.mark.chaotic
 def test_every_method_learns_and_reports(tmp_path, table, capsys, monkeypatch):
     # So little effort would leave Laplace two steps, and it learns nothing in those at times.
-    steps = regression_methods.Methods._steps
-    monkeypatch.setattr(regression_methods.Methods, "_steps", lambda *own: max(12, steps(*own)))
+    steps = methods.Methods._steps
+    monkeypatch.setattr(methods.Methods, "_steps", lambda *own: max(12, steps(*own)))
     flags = (table, "--methods", "all", "--splits", 1, "--effort", 0.02)
     results = run_recipe("regression", tmp_path / "out", *flags, plots=1)
     printed = capsys.readouterr().out
@@ -170,8 +170,8 @@ def test_a_resumed_run_repeats_no_fit_and_equals_a_whole_one(
 ):
     whole = run_recipe("regression", tmp_path / "whole", table, *QUICK, "--splits", 3, plots=1)
     run_recipe("regression", out := tmp_path / "out", table, *QUICK, "--splits", 2, plots=1)
-    seeds, sgd = [], regression_methods.Methods.sgd
-    monkeypatch.setattr(regression_methods.Methods, "sgd", lambda m: seeds.append(m.seed) or sgd(m))
+    seeds, sgd = [], methods.Methods.sgd
+    monkeypatch.setattr(methods.Methods, "sgd", lambda m: seeds.append(m.seed) or sgd(m))
     resumed = run_recipe("regression", out, table, *QUICK, "--splits", 3, "--resume", plots=1)
     assert [resumed["sgd"][name] for name in SCORES] == [whole["sgd"][name] for name in SCORES]
     assert seeds == [2]
@@ -184,6 +184,6 @@ def test_a_refusal_comes_before_any_fit_or_file(tmp_path, table, capsys, monkeyp
     flags = (table, "--out", out := tmp_path / "out")
     assert "row 3, column 'size'" in refusal(capsys, *flags, "--predict", new)
     assert "Cannot read" in refusal(capsys, *flags, "--predict", tmp_path / "none.csv")
-    monkeypatch.setitem(regression_methods.MOST_TRAINING_ROWS, "gp", 35)
+    monkeypatch.setitem(methods.MOST_TRAINING_ROWS, "gp", 35)
     assert "gp takes at most 35 training rows, and this table gives 36" in refusal(capsys, *flags)
     assert not out.exists()

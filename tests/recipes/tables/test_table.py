@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from support import assert_same_bits
 from torch_bayes.recipes.common.cells import as_number
 from torch_bayes.recipes.common.errors import UsageError
-from torch_bayes.recipes.tables import columns as tables
-from torch_bayes.recipes.tables import reading as table_file
+from torch_bayes.recipes.tables import columns, reading
 from torch_bayes.recipes.tables.columns import as_table, new_inputs
 from torch_bayes.recipes.tables.reading import as_csv, read_sheet
 
@@ -144,12 +143,12 @@ def test_flags_settle_the_doubts(sheet):
 @pytest.mark.parametrize(
     ("module", "limit", "value"),
     [
-        (table_file, "MOST_BYTES", len(text().encode())),
-        (table_file, "MOST_ROWS", 12),
-        (table_file, "MOST_COLUMNS", 3),
-        (tables, "MOST_INPUTS", 4),
-        (tables, "MOST_VALUES", 48),
-        (tables, "MOST_CATEGORIES", 3),
+        (reading, "MOST_BYTES", len(text().encode())),
+        (reading, "MOST_ROWS", 12),
+        (reading, "MOST_COLUMNS", 3),
+        (columns, "MOST_INPUTS", 4),
+        (columns, "MOST_VALUES", 48),
+        (columns, "MOST_CATEGORIES", 3),
     ],
 )
 def test_each_limit_admits_its_own_size_and_no_more(sheet, monkeypatch, module, limit, value):
