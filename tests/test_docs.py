@@ -16,6 +16,8 @@ PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RESULT_TYPES = {"Calibration", "Comparison", "DivergenceError", "Evidence", "Transition", "Tuning"}
 RESULT_TYPES |= {"Convergence", "Finding", "ModelScore", "ScaleTuning", "Verdict"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTENDING = ROOT / "docs" / "extending.md"
+WITH_EXAMPLES = [p for p in PAGES if "```python" in p.read_text("utf-8") and p != EXTENDING]
 
 
 @pytest.fixture(autouse=True)
@@ -23,14 +25,30 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page):
     namespace = {}
     for block in PYTHON_BLOCK.findall(page.read_text("utf-8")):
         exec(compile(block, page.name, "exec"), namespace)
     assert namespace["tb"] is tb
+
+
+@pytest.mark.chaotic
+def test_a_users_likelihood_sampler_and_posterior_come_near_the_truth():
+    code = "\n".join(PYTHON_BLOCK.findall(EXTENDING.read_text("utf-8")))
+    assert set(re.findall(r"\btb\.(\w+)", code)) <= set(tb.__all__)
+    assert not re.search(r"torch_bayes\.|\._[a-z]", code)
+    exec(code, own := {"__name__": "extending"})
+    x, y, model = own["x_test"], own["y_test"], torch.nn.Linear(1, 1)
+    own["samples"].save("samples")
+    own["swag"].save("swag")
+    loaded = tb.Samples.load("samples", model), own["Swag"].load("swag", model, own["Durations"]())
+    truth = torch.distributions.Gamma(4.0, 4.0 / (x / 2).exp()).log_prob(y).mean().item()
+    # Two weights fitted to 200 rows cost about 0.005 a row, and a mean of 200 varies by 0.007.
+    for posterior in (own["laplace"], *loaded, own["distiller"].posterior):
+        found = tb.score(posterior.predict(x), y)
+        assert found["log_likelihood"] == pytest.approx(truth, abs=0.05)
+        assert found["coverage"] == pytest.approx(0.95, abs=0.07)
 
 
 def test_the_readmes_error_bars_grow_away_from_the_data():
@@ -49,6 +67,11 @@ def test_each_public_docstring_has_an_example_that_holds(name):
     )
     assert result.attempted > 0
     assert result.failed == 0
+    for method in vars(member := getattr(tb, name)) if inspect.isclass(getattr(tb, name)) else ():
+        text = inspect.getdoc(getattr(member, method)) or ""
+        if not method.startswith("_") and ">>>" in text and callable(getattr(member, method)):
+            example = doctest.DocTestParser().get_doctest(text, dict(namespace), method, None, 0)
+            assert doctest.DocTestRunner().run(example).failed == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,6 +3,7 @@
 import sys
 
 from .data import fingerprint
+from .distillation import epistemic
 from .infinite import predictive
 from .prediction import gaussian
 from .storage import checkpoints
@@ -11,3 +12,4 @@ sys.modules["torch_bayes.checkpoints"] = checkpoints
 sys.modules["torch_bayes.fingerprint"] = fingerprint
 sys.modules["torch_bayes.gaussian_prediction"] = gaussian
 vars(predictive)["Fit"] = predictive.ProcessFit
+vars(epistemic)["_Regression"] = gaussian.SplitGaussian

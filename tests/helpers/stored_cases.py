@@ -95,6 +95,26 @@ def laplace_file(structure, path):
     return report_on(laplace.predict(X)) | {"evidence": torch.as_tensor(laplace.log_evidence())}
 
 
+def process_file(path):
+    if path.exists():
+        return report_on(tb.InfiniteNetwork.load(path, network()).predict(X))
+    process = tb.InfiniteNetwork(tb.Prior.width_scaled(network(), weight_std=2.0))
+    process.fit((X, Y), tb.Gaussian(0.5)).save(path)
+    return report_on(process.predict(X))
+
+
+def student_file(path):
+    """Its likelihood has settings of every sort."""
+    if path.exists():
+        student = tb.Student.load(path, network(outputs=5))
+    else:
+        value = tb.StudentT(torch.distributions.Pareto(3.0, 2.0), 0.5, ignore_nan=True)
+        heads = tb.Heads(value=(value, 1), kind=(tb.Categorical(weight=[1, 2]), 2))
+        (student := tb.Student(network(outputs=5), heads)).save(path)
+    prediction = student.predict(X)
+    return report_on(prediction["value"]) | {"probs": prediction["kind"].probs}
+
+
 def resume(path, parts, advance):
     """Thirty steps, or their checkpoint, and then twenty more."""
     if path.exists():
@@ -145,6 +165,8 @@ def distiller_checkpoint(path):
 CASES = {
     "samples.safetensors": samples_file,
     "distiller.safetensors": distiller_checkpoint,
+    "process.safetensors": process_file,
+    "student.safetensors": student_file,
     **{f"run_{k.__name__}": functools.partial(run_directory, k) for k in (tb.SGHMC, tb.HMC)},
     **{f"{k.__name__}.safetensors": functools.partial(sampler_checkpoint, k) for k in SAMPLERS},
     **{

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from own_samplers import LeimkuhlerMatthews, PlainWalk, Underdamped
 from torch import nn
 from torch.distributions import Uniform
 
 import torch_bayes as tb
+from own_samplers import LeimkuhlerMatthews, PlainWalk, Underdamped
 from support import assert_same_bits, assert_within_error
 
 X = torch.tensor([[1.0], [-1.0]]).repeat(10, 1)

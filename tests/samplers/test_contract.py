@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from own_samplers import LeimkuhlerMatthews
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
@@ -18,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import lr_scheduler
 
 import torch_bayes as tb
+from own_samplers import LeimkuhlerMatthews
 from support import SAMPLERS, assert_same_bits, flat, mlp, step, through_torch_save, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut short at max_depth")

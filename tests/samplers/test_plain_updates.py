@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from own_samplers import LeimkuhlerMatthews, Underdamped
 from torch import nn
 
 import torch_bayes as tb
+from own_samplers import LeimkuhlerMatthews, Underdamped
 from support import assert_same_bits, assert_within_error, flat, mlp, train
 
 COMMON = {"num_data": 20, "prior_precision": 1.0, "seed": 0}

@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from own_samplers import PlainWalk
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
+from own_samplers import PlainWalk
 from ranks import launch, needs_fork
 from support import assert_same_bits, fixed_data, flat, mlp, needs_cuda, train
 

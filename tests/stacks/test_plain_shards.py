@@ -1,10 +1,10 @@
 """An update in plain torch gives one chain, in one process, over DDP and over FSDP2."""
 
 import torch
-from own_samplers import LeimkuhlerMatthews
 from torch.nn.parallel import DistributedDataParallel
 
 from one_chain import RANKS, SETTINGS, assert_equal_to_rounding, network, sharded, train, weights
+from own_samplers import LeimkuhlerMatthews
 from ranks import needs_fork
 
 pytestmark = needs_fork

@@ -5,10 +5,10 @@ import doctest
 import pytest
 import safetensors.torch
 import torch
-from own_samplers import PlainWalk
 from torch.testing import assert_close
 
 import torch_bayes as tb
+from own_samplers import PlainWalk
 from ranks import error_of, launch, needs_fork
 from support import assert_same_bits, flat
 

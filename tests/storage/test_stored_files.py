@@ -1,5 +1,6 @@
 """Files of every released format still open, and give what their writers gave."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import torch_bayes as tb
 from stored_cases import CASES, REPORTS
 from torch_bayes.storage import files
 
@@ -32,3 +34,18 @@ def test_a_stored_file_gives_what_its_writer_gave(path, tmp_path):
     # Another processor may round the noise, and the steps after a checkpoint, differently.
     found = CASES[path.name](folder / path.name)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_pickles_of_the_first_release_give_what_they_gave():
+    """They name modules and classes, some of which have moved. Each comes with its log_prob(y)."""
+    saved = pickle.loads((STORED / "pickles_0.1.0" / "objects.pkl").read_bytes())
+    for name, (value, y, expected) in saved["objects"].items():
+        if isinstance(value, torch.nn.ModuleList):
+            likelihood, output = value[1], value[0](saved["x"])
+            torch.testing.assert_close(likelihood.loss(output, y), -expected.mean())
+            value = likelihood.predictive(output)
+        elif isinstance(value, tb.RunningAverage):
+            value = value.predict()
+        elif not isinstance(value, tb.Prediction):
+            value = value.predict(saved["x"])
+        torch.testing.assert_close(value.log_prob(y), expected, msg=name)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import warnings
@@ -21,6 +22,7 @@ from ..data.feed import Feed
 from ..data.minibatches import on_device, peek
 from ..data.targets import Target
 from ..likelihoods.base import Likelihood
+from ..models.derivatives import InnerDerivatives
 from ..models.layers import check_same_layers, packed_layers, unpacked_layers
 from ..predicting import Posterior
 from ..predicting.network import outputs_of
@@ -391,8 +393,13 @@ class Distiller:
 
     def _student_loss(self, inputs: Any, target: Prediction) -> Tensor:
         forward = self.student_likelihood.calling(self._forward)
-        output = call_model(self.student, self._on_device(inputs), forward)
+        moved = self._on_device(inputs)
+        output = self._derivatives.run(lambda: call_model(self.student, moved, forward))
         return self.student_likelihood.cross_entropy(target, output)
+
+    @functools.cached_property
+    def _derivatives(self) -> InnerDerivatives:
+        return InnerDerivatives()
 
     def _on_device(self, inputs: Any) -> Any:
         return Batch(inputs, None).to(device_of(self.student)).inputs

@@ -112,9 +112,12 @@ class Likelihood(OwnParameters):
 
     def check_targets(self, output: Tensor, target: Target) -> None:
         """Name a row whose target no output could explain. Only the output's shape counts."""
-        if self.is_from_library("loss") and self.overrides("distribution"):
+        if not self.is_from_library("loss"):
+            return
+        own = observed(target, self.ignore_nan)
+        if not self.overrides("loss"):
             family = self.family(precise(as_columns(output)).contiguous())
-            family.check(observed(target, self.ignore_nan).shaped(family.shape, output.device))
+            family.check(own.shaped(family.shape, output.device))
 
     def known_values(self, target: Target) -> Target:
         """``target`` with zeros for what is missing, so that any NaN left is a fault."""

@@ -28,7 +28,7 @@ def mutual_information(rows: Rows, weights: Tensor, count: int) -> Tensor:
         cost = math.ceil(_TARGETS / draws)
         attempts = [(cost, functools.partial(_by_sampling, weights, cost))]
     else:
-        shared = [cells for cells in _SHARED if cells <= _OWN[0] * draws]
+        shared = [cells for cells in _SHARED if cells <= max(_OWN[-1], _OWN[0] * draws)]
         attempts = [(n, functools.partial(_on_one_grid, weights, n)) for n in shared]
         attempts += [(n, functools.partial(_on_own_grids, weights, n)) for n in _OWN]
     return refined(rows, count, attempts, weights.device).clamp(min=0)

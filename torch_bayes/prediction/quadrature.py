@@ -17,6 +17,7 @@ Rows = Callable[[Tensor], Components]
 VALUES_AT_ONCE = 1 << 21
 LOST_MASS = 1e-5  # A grid that misses more is made finer.
 _LOST_TO_WARN = 2e-3
+_SPREADS = 24  # That a grid of single counts must span.
 _REACH = 20.0  # Cauchy's tails hold 10⁻⁸ beyond sinh(20) scales.
 
 
@@ -41,7 +42,8 @@ def grid(
     steps = torch.arange(2 * count + 1).to(centre).view(-1, *[1] * centre.ndim)
     if components.first.support.is_discrete:
         # An odd width, so that the middle of a cell is a whole number.
-        width = (1.25 * strides * spread / math.sqrt(count)).floor() * 2 + 1
+        is_wide = strides & (spread > count / _SPREADS)
+        width = (1.25 * is_wide * spread / math.sqrt(count)).floor() * 2 + 1
         lower = torch.as_tensor(next(components.first.ends())).min().to(centre)
         points = (centre - count * width / 2).round().clamp(min=lower) - 0.5 + steps * width / 2
         return Grid(points[::2], points[1::2], width.log())
