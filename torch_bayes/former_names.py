@@ -2,14 +2,31 @@
 
 import sys
 
-from .data import fingerprint
-from .distillation import epistemic
+from .compiling import objective, plan, replay, tracing
+from .data import batches, feed, fingerprint
+from .diagnostics import readings
+from .distillation import blocks, epistemic
+from .distributed import ranks
 from .infinite import predictive
-from .prediction import gaussian
+from .prediction import averaging, gaussian
 from .storage import checkpoints
 
-sys.modules["torch_bayes.checkpoints"] = checkpoints
-sys.modules["torch_bayes.fingerprint"] = fingerprint
-sys.modules["torch_bayes.gaussian_prediction"] = gaussian
-vars(predictive)["Fit"] = predictive.ProcessFit
+_MODULES = {
+    "batches": batches,
+    "checkpoints": checkpoints,
+    "feed": feed,
+    "fingerprint": fingerprint,
+    "gaussian_prediction": gaussian,
+    "ranks": ranks,
+    "running.compiling": tracing,
+    "running.objective": objective,
+    "running.plan": plan,
+    "running.replay": replay,
+    "samples.averaging": averaging,
+}
+sys.modules.update({f"torch_bayes.{name}": module for name, module in _MODULES.items()})
+vars(blocks)["Student"] = blocks.Learner
 vars(epistemic)["_Regression"] = gaussian.SplitGaussian
+vars(plan)["Plan"] = plan.StepPlan
+vars(predictive)["Fit"] = predictive.ProcessFit
+vars(readings)["Reader"] = readings.ChainReader

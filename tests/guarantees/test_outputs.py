@@ -80,9 +80,10 @@ def test_probabilities_in_a_loop_of_ones_own():
 @pytest.mark.parametrize("use", EVERY_USE)
 def test_classes_on_another_axis(use, tmp_path):
     model, data = images(3)  # As many columns as classes, so that no shape gives it away.
-    with pytest.warns(UserWarning, match=r"3 outputs on axis 1 of .*movedim\(1, -1\)"):
+    with pytest.warns(UserWarning, match=r"3 outputs on axis 1 of .*class_dim=1"):
         use(model, tb.Categorical(), data, folder=tmp_path / "slip")()
     use(model, tb.Categorical(), data, lambda m, x: m(x).movedim(1, -1), tmp_path / "right")()
+    use(model, tb.Categorical(class_dim=1), data, folder=tmp_path / "as_advised")()
 
 
 @pytest.mark.parametrize(
@@ -98,14 +99,14 @@ def test_pixels_that_outnumber_the_classes(layers):
     model, (x, y) = images(8, layers)
     with pytest.warns(UserWarning, match=r"3 outputs on axis 1 of \(4, 3, 8, 8\)"):
         predictors.samples(model, tb.Categorical(), (x, y))()
-    with pytest.raises(ValueError, match=r"classes on axis 1.*movedim"):
+    with pytest.raises(ValueError, match=r"classes on axis 1.*class_dim=1"):
         tb.Categorical().loss(model(x), y)
 
 
 @pytest.mark.parametrize("use", FITS)
 def test_unshifted_labels_in_a_fit(use):
     tokens = torch.randint(7, (6, 5))
-    with pytest.warns(UserWarning, match=r"the input tokens themselves.*labels\[:, 1:\]"):
+    with pytest.warns(UserWarning, match=r"the input tokens themselves.*tb\.NextToken"):
         use(causal(), tb.Categorical(), (tokens, tokens))
     use(causal(), tb.Categorical(), (tokens, functional.pad(tokens[:, 1:], (0, 1), value=-100)))
     # An autoencoder's outputs are about their own tokens, and it sees them all.

@@ -226,7 +226,7 @@ def test_a_resumed_run_notices_each_changed_setting_and_value(out, table, capsys
 def test_a_checkpoint_that_lacks_a_key_is_called_damaged(recipe, out, table, digits, capsys):
     few_steps = ("--data", digits, "--steps", 10, "--methods", "sgd")
     flags = (table, *QUICK) if recipe == "regression" else few_steps
-    with mock.patch.object(cli.mnist.mnist_report, "plots", return_value=[]):
+    with mock.patch.object(cli.mnist.report, "plots", return_value=[]):
         assert run(recipe, out, *flags) == 0
     state = tb.load_checkpoint(out / CHECKPOINT)
     inner = state["trials"].values() if recipe == "regression" else [state["curves"]]

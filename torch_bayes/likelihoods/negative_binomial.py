@@ -20,7 +20,7 @@ class NegativeBinomial(Likelihood):
 
     Example:
         >>> tb.NegativeBinomial().predictive(torch.tensor([[4.0, 0.5]]).log()).variance.round()
-        tensor([[12.]])
+        tensor([[12.]], dtype=torch.float64)
 
     Lawless (1987), "Negative binomial and mixed Poisson regression".
     """

@@ -1,7 +1,7 @@
 """A Gaussian for each draw."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import NormalDist
 from typing import Self
 
@@ -86,9 +86,16 @@ class GaussianMixture(Mixture):
         variances = self.noise_variances + std.to(self.means).square()
         return GaussianMixture(self.means, variances, self.weights, self.joint, self.labelling)
 
+    def log_prob(self, y: Target) -> Tensor:
+        log_weights = self.weights.log().unsqueeze(1)
+        return torch.cat([(part + log_weights).logsumexp(0) for part in self._log_probs(y)])
+
     def log_probs_by_draw(self, y: Target) -> tuple[Tensor, Tensor]:
-        own, parts = self._observed(y), []
-        if own.std is None and is_noiseless(self.noise_variances):
+        return torch.cat([*self._log_probs(y)], 1), self.weights
+
+    def _log_probs(self, y: Target) -> Iterator[Tensor]:
+        """Each draw's, for a few rows at a time."""
+        if (own := self._observed(y)).std is None and is_noiseless(self.noise_variances):
             self._lacks("log_prob", NOISELESS)
         step = max(1, _VALUES_AT_ONCE * len(own.y) // max(1, self.means.numel()))
         for start in range(0, max(1, len(own.y)), step):
@@ -96,10 +103,7 @@ class GaussianMixture(Mixture):
             part = Observed._make(None if each is None else each[rows] for each in own)
             variances = self.noise_variances[:, rows] + (0 if part.std is None else part.std**2)
             squares = (part.filled(0) - self.means[:, rows]).square() / variances
-            parts.append(
-                by_row(part.only_known(-0.5 * (squares + (2 * math.pi * variances).log())))
-            )
-        return torch.cat(parts, 1), self.weights
+            yield by_row(part.only_known(-0.5 * (squares + (2 * math.pi * variances).log())))
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         # By symmetry both ends are lower tails, where the normal distribution function is precise.

@@ -21,7 +21,7 @@ _SPREADS = 24  # That a grid of single counts must span.
 _REACH = 20.0  # Cauchy's tails hold 10⁻⁸ beyond sinh(20) scales.
 
 
-class Grid(NamedTuple):
+class Cells(NamedTuple):
     """Cells that tile the support, along a first axis."""
 
     #: On the line that ``Components.onto_support`` maps, with one more than there are cells.
@@ -37,7 +37,7 @@ class Grid(NamedTuple):
 
 def grid(
     components: Components, centre: Tensor, spread: Tensor, count: int, strides: bool = True
-) -> Grid:
+) -> Cells:
     """More cells are finer, and reach further. With ``strides``, a cell may hold many counts."""
     steps = torch.arange(2 * count + 1).to(centre).view(-1, *[1] * centre.ndim)
     if components.first.support.is_discrete:
@@ -46,7 +46,7 @@ def grid(
         width = (1.25 * is_wide * spread / math.sqrt(count)).floor() * 2 + 1
         lower = torch.as_tensor(next(components.first.ends())).min().to(centre)
         points = (centre - count * width / 2).round().clamp(min=lower) - 0.5 + steps * width / 2
-        return Grid(points[::2], points[1::2], width.log())
+        return Cells(points[::2], points[1::2], width.log())
     # Even steps in u, for centre + spread·sinh(u), suit light and heavy tails alike.
     reach = min(_REACH, math.sqrt(count) / 2)
     angles, onto = (steps / count - 1) * reach, components.onto_support()
@@ -55,7 +55,7 @@ def grid(
     widths = 2 * reach / count * spread * angles[1::2].cosh()
     # Where the map has run into an end of the support, cells have no width.
     slopes = onto.log_abs_det_jacobian(middles, nodes).where(nodes.isfinite(), -math.inf)
-    return Grid(points[::2], nodes, widths.log() + slopes)
+    return Cells(points[::2], nodes, widths.log() + slopes)
 
 
 def refined(
