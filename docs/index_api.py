@@ -26,7 +26,7 @@ SECTIONS = {
     ),
     "[Diagnostics](diagnostics.md)": ("diagnostics",),
     "[Priors](priors.md) and [infinite networks](infinite.md)": ("priors", "infinite"),
-    "[Laplace](laplace.md) and [the evidence](evidence.md)": ("laplace", "comparison"),
+    "[Laplace](laplace.md) and [the evidence](evidence.md)": ("automatic", "laplace", "comparison"),
     "[Distillation](distillation.md)": ("distillation",),
 }
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = """
     checks progress randomness distributed data models storage prediction likelihoods predicting
     kernels samples priors samplers laplace infinite comparison diagnostics compiling screening
-    running distillation integrations former_names __init__
+    running distillation automatic integrations former_names __init__
 """.split()  # noqa: SIM905
 STRANGERS = {"samplers", "laplace", "infinite"}  # None of these knows another.
 

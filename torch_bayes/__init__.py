@@ -1,6 +1,7 @@
 """Bayesian neural networks for people who already train with PyTorch."""
 
 from . import former_names as former_names
+from .automatic import fit_laplace
 from .checks import DivergenceError
 from .comparison import Comparison, ModelScore, compare_models
 from .diagnostics import (
@@ -23,7 +24,7 @@ from .diagnostics import (
 )
 from .distillation import Distiller, MixedPairs, NoisyInputs, Student, UniformBox, UnlabelledInputs
 from .infinite import InfiniteNetwork, ScaleTuning
-from .laplace import Evidence, Laplace, Tuning, train_with_evidence
+from .laplace import Adjustment, Evidence, Laplace, Tuning, train_with_evidence
 from .likelihoods import (
     Bernoulli,
     Categorical,
@@ -77,6 +78,7 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "SGNHT",
+    "Adjustment",
     "Bernoulli",
     "Calibration",
     "Categorical",
@@ -133,6 +135,7 @@ __all__ = [
     "compare_models",
     "convergence",
     "diagnose",
+    "fit_laplace",
     "load_checkpoint",
     "per_example_closure",
     "plot_bands",

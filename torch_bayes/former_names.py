@@ -8,6 +8,9 @@ from .diagnostics import readings
 from .distillation import blocks, epistemic
 from .distributed import ranks
 from .infinite import predictive
+from .laplace import gaussian as weight_gaussian
+from .laplace import links
+from .laplace import predictive as laplace_predictive
 from .prediction import averaging, gaussian
 from .storage import checkpoints
 
@@ -30,3 +33,8 @@ vars(epistemic)["_Regression"] = gaussian.SplitGaussian
 vars(plan)["Plan"] = plan.StepPlan
 vars(predictive)["Fit"] = predictive.ProcessFit
 vars(readings)["Reader"] = readings.ChainReader
+vars(laplace_predictive).update(
+    Predictor=weight_gaussian.WeightGaussian,
+    _WithoutDraws=links.WithoutDraws,
+    _blocks=vars(links)["_blocks"],
+)

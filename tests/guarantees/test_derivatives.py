@@ -9,7 +9,7 @@ from torch import nn
 import torch_bayes as tb
 from dense import STRUCTURES, Dense, assert_matches_dense
 from derived import WAYS, Oscillator, PlainNorm, Stencil, by_autograd
-from torch_bayes.laplace import predictive
+from torch_bayes.laplace import gaussian
 
 # Forward mode loads torch's own scripted rules.
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
@@ -189,7 +189,7 @@ def test_laplace_draws_trains_and_is_stored(way, tmp_path, monkeypatch):
         draws = ({name: stack[0, n] for name, stack in stacks.items()} for n in range(2))
         return torch.stack([torch.func.functional_call(Stencil(), draw, X) for draw in draws])
 
-    monkeypatch.setattr(predictive, "MOST_JOINT_OUTPUTS", 1)
+    monkeypatch.setattr(gaussian, "MOST_JOINT_OUTPUTS", 1)
     torch.testing.assert_close(results(Oscillator(way)), results(Stencil()), rtol=1e-5, atol=1e-5)
 
 

@@ -13,6 +13,7 @@ from support import assert_same_bits, fixed_data, mlp
 from torch_bayes import checks
 
 X, Y = fixed_data()
+WIDE_BIAS = nn.Parameter(torch.zeros(2, dtype=torch.float64))
 
 
 def with_entry(tensor, value):
@@ -178,7 +179,7 @@ def diverged():
         (lambda: Net(lambda m, x: m.a(functional.dropout(x)), a=mlp()), "is random"),
         (lambda: Net(lambda m, x: m.a(x).detach(), a=mlp()), "no gradient reaches"),
         (lambda: Net(lambda m, x: m.a(x).sum(0, True), a=mlp()), "first axis"),
-        (lambda: Net(lambda m, x: m.a(x.bfloat16()), a=mlp().bfloat16()), r"model.float\(\)"),
+        (lambda: Net(lambda m, x: m.a(x) + m.b, a=mlp(), b=WIDE_BIAS), r"model.float\(\)"),
         (lambda: Net(lambda m, x: m.a(x.cumsum(0)), a=mlp()), "batch_first"),
         (lambda: nn.LazyLinear(2), "lazy"),
         (lambda: torch.jit.script(mlp()), "TorchScript"),
@@ -203,7 +204,7 @@ def test_a_layer_that_misbehaves_only_after_the_probe_is_named():
 
 def test_too_much_memory_is_refused_before_it_is_taken(fitted, monkeypatch):
     huge = nn.Sequential(nn.Linear(3, 1000), nn.Linear(1000, 1000), nn.Linear(1000, 2))
-    with pytest.raises(MemoryError, match=r'1,007,002 weights.*"kron" \(0.\d+ GB\) or "diag"'):
+    with pytest.raises(MemoryError, match=r'1,007,002 weights.*"kron" \(0.\d+ GB\) or .*"diag"'):
         tb.Laplace(huge, tb.Categorical(), structure="full").fit((X, Y))
     regression = tb.Laplace(mlp(), tb.Gaussian(1)).fit((X, X[:, :2]))
     with monkeypatch.context() as patch:

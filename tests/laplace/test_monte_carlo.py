@@ -8,7 +8,7 @@ import torch_bayes as tb
 from architectures import CASES
 from dense import STRUCTURES, Dense, targets_for
 from support import assert_same_bits, assert_within_error
-from torch_bayes.laplace import predictive
+from torch_bayes.laplace import gaussian
 
 every_structure = pytest.mark.parametrize("structure", STRUCTURES)
 
@@ -61,7 +61,7 @@ def test_draws_keep_the_other_weights_and_leave_the_model_alone(tmp_path):
     ],
 )
 def test_monte_carlo_probabilities(likelihood, case, options, most_outputs, monkeypatch):
-    monkeypatch.setattr(predictive, "MOST_JOINT_OUTPUTS", most_outputs)
+    monkeypatch.setattr(gaussian, "MOST_JOINT_OUTPUTS", most_outputs)
     laplace, dense, x, y = fitted(case, likelihood, **options)
     output, covariance = dense.output_covariance(dense.structured(laplace.structure), 1.0, x[:1])
     normal = torch.distributions.MultivariateNormal(output.flatten(), covariance)

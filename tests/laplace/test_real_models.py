@@ -94,6 +94,7 @@ def test_timms_resnet18():
     assert whole.fit((x, y)).predict(x, link="monte_carlo", draws=4).mutual_information.min() > 0
 
 
+@pytest.mark.filterwarnings("ignore:On its own training examples")
 def test_distilbert():
     transformers = pytest.importorskip("transformers")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

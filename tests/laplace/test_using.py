@@ -18,7 +18,7 @@ import torch_bayes as tb
 from architectures import CASES, Net
 from dense import LIKELIHOODS, STRUCTURES, Dense, assert_matches_dense, targets_for
 from support import assert_same_bits, needs_cuda, run_python
-from torch_bayes.laplace import curvature, predictive
+from torch_bayes.laplace import curvature, gaussian
 
 every_structure = pytest.mark.parametrize("structure", STRUCTURES)
 GAUSSIAN = tb.Gaussian(0.5)
@@ -161,7 +161,7 @@ def test_many_outputs_keep_exact_variances_and_say_what_they_lack(monkeypatch):
             laplace = tb.Laplace(model, likelihood, subset=subset).fit((x, y))
             few = laplace.predict(x)
             with monkeypatch.context() as patch:
-                patch.setattr(predictive, "MOST_JOINT_OUTPUTS", 3)
+                patch.setattr(gaussian, "MOST_JOINT_OUTPUTS", 3)
                 many = laplace.predict(x)
             if likelihood is GAUSSIAN:
                 torch.testing.assert_close(many.variance, few.variance)

@@ -23,18 +23,24 @@ class Fingerprint(NamedTuple):
     pairs: int = 0
 
     def including(self, batch: Batch, targets: Target) -> "Fingerprint":
-        of_targets, *others = (_row_hashes(own, padding=IGNORED) for own in tensors_in(targets))
-        for other in others:
-            of_targets = _mixed(of_targets) + other
-        of_pairs = _mixed(of_targets)
-        for tensor in tensors_in(batch.inputs):
-            if tensor.ndim:
-                of_pairs = of_pairs + _row_hashes(tensor, padding=0)
+        of_targets, of_pairs = example_hashes(batch, targets)
         return Fingerprint(
             self.examples + len(of_targets),
             (self.targets + int(_mixed(of_targets).sum())) % _MODULUS,
             (self.pairs + int(_mixed(of_pairs).sum())) % _MODULUS,
         )
+
+
+def example_hashes(batch: Batch, targets: Target) -> tuple[Tensor, Tensor]:
+    """Of each example's targets, and of its inputs and targets together."""
+    of_targets, *others = (_row_hashes(own, padding=IGNORED) for own in tensors_in(targets))
+    for other in others:
+        of_targets = _mixed(of_targets) + other
+    of_pairs = _mixed(of_targets)
+    for tensor in tensors_in(batch.inputs):
+        if tensor.ndim:
+            of_pairs = of_pairs + _row_hashes(tensor, padding=0)
+    return of_targets, of_pairs
 
 
 def _row_hashes(tensor: Tensor, padding: int) -> Tensor:

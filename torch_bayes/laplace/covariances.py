@@ -32,8 +32,13 @@ class Spread:
         raise NotImplementedError
 
     def deviations(self, rows: slice, normals: Tensor) -> Tensor:
-        """Draws (S, rows, K) about the mean, from standard normals (S, K)."""
+        """Draws (S, rows, K) about the mean, from standard normals (S, K) or (S, rows, K)."""
         raise NotImplementedError
+
+    def independent(self, output: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        """Draws (count, *output.shape), for which each example has normals of its own."""
+        normals = torch.randn(count, *output.flatten(1).shape, generator=generator, device="cpu")
+        return self.deviations(slice(None), normals.to(output)).reshape(count, *output.shape)
 
 
 class BlockSpread(Spread):
@@ -47,7 +52,8 @@ class BlockSpread(Spread):
         yield self.covariances
 
     def deviations(self, rows: slice, normals: Tensor) -> Tensor:
-        return torch.einsum("sk,nck->snc", normals, self._root[rows])
+        given = "sk" if normals.ndim == 2 else "snk"
+        return torch.einsum(f"{given},nck->snc", normals, self._root[rows])
 
     @functools.cached_property
     def _root(self) -> Tensor:
@@ -77,8 +83,25 @@ class HeadSpread(Spread):
 
     def deviations(self, rows: slice, normals: Tensor) -> Tensor:
         stds = self.spectra[rows].clamp(min=torch.finfo(normals.dtype).tiny).sqrt()
-        scaled = stds * normals.view(len(normals), 1, *stds.shape[1:])
+        scaled = stds * normals.view(len(normals), -1, *stds.shape[1:])
         return (scaled if self.basis is None else scaled @ self.basis.T).flatten(2)
+
+
+class DrawnSpread(Spread):
+    """Known only by some draws, (S, n, K), which stand in for those from any normals."""
+
+    def __init__(self, draws: Tensor) -> None:
+        self.draws = draws
+
+    @property
+    def variances(self) -> Tensor:  # type: ignore[override]
+        return self.draws.square().mean(0)
+
+    def deviations(self, rows: slice, normals: Tensor) -> Tensor:
+        return self.draws[:, rows]
+
+    def independent(self, output: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        return self.draws.reshape(-1, *output.shape)
 
 
 class Rotated(NamedTuple):

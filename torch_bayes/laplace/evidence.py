@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..progress import Forecast
+from .blocks import SLICE
 from .fitting import Fit
 from .linearisation import Plan
 from .prior import Group, Precisions
@@ -86,8 +88,8 @@ def assess(fit: Fit, hyper: Hyperparameters, groups: Sequence[Group] = ()) -> As
         part_gammas += account.part_gammas
         for block, matrix in zip(blocks, account.gammas, strict=True):
             gammas |= block.split(matrix)
-    penalty = sum((hyper.precisions[name] * w2).sum() for name, w2 in _squares(fit).items())
-    log_likelihood, occam = fit.log_likelihood_at(hyper.std), -float(penalty + log_determinant) / 2
+    occam = -(weight_penalty(fit, hyper) + float(log_determinant)) / 2
+    log_likelihood = fit.log_likelihood_at(hyper.std)
     evidence = Evidence(log_likelihood + occam, log_likelihood, occam)
     return Assessment(evidence, gammas, part_gammas.cpu())
 
@@ -106,7 +108,8 @@ def reestimated(
     fit: Fit, hyper: Hyperparameters, found: Assessment, groups: Sequence[Group], noise: bool
 ) -> tuple[Hyperparameters, float]:
     """One step towards α = γ/‖w‖² and 1/β = Σ(y − t)²/(N − γ), with its largest change of a log."""
-    precisions, std, squares, largest = dict(hyper.precisions), hyper.std, _squares(fit), 0.0
+    precisions, std, largest = dict(hyper.precisions), hyper.std, 0.0
+    squares = squared_weights(fit, hyper)
     for group in groups:
         alpha, gamma = precisions[group.names[0]], group.total(found.gammas)
         step = _limited((gamma / (alpha * group.total(squares))).log() * _DAMPING)
@@ -133,10 +136,13 @@ def tune(
     noise: bool,
     tolerance: float,
     max_iterations: int,
+    forecast: Forecast | None = None,
 ) -> tuple[Hyperparameters, Tuning]:
     """Maximise the evidence at the fitted weights."""
     hyper, converged, iterations = tied(hyper, groups, fit.plan), False, 0
     found = assess(fit, hyper, groups)
+    if forecast is not None:  # The first step decomposes what the others reuse.
+        forecast.start()
     while not converged and iterations < max_iterations:
         proposal, change = reestimated(fit, hyper, found, groups, noise)
         try:
@@ -144,6 +150,8 @@ def tune(
         except FloatingPointError:  # A perfect fit sends β past what float64 can resolve.
             break
         converged, iterations = change < tolerance, iterations + 1
+        if forecast is not None:
+            forecast.advance(1)
 
     alphas, gammas = dict[str, float](), dict[str, float]()
     for group in groups:
@@ -156,8 +164,25 @@ def tune(
     )
 
 
-def _squares(fit: Fit) -> dict[str, Tensor]:
-    return {name: weight.double().square() for name, weight in fit.weights().items()}
+def squared_weights(fit: Fit, hyper: Hyperparameters) -> dict[str, Tensor]:
+    """(w − prior mean)², summed over a matrix's units where α is the same for all of them."""
+    squares = {}
+    for name, weight in fit.weights().items():
+        mean, alpha = fit.mean_of(name), hyper.precisions[name]
+        if weight.ndim < 2 or (alpha.ndim == weight.ndim and len(alpha) > 1):
+            squares[name] = (weight.double() - mean).square()
+            continue
+        step = max(1, SLICE // weight[0].numel())
+        strips = zip(weight.split(step), mean.expand_as(weight).split(step), strict=True)
+        sums = [(own.double() - centre).square_().sum(0) for own, centre in strips]
+        squares[name] = torch.stack(sums).sum(0, keepdim=True)
+    return squares
+
+
+def weight_penalty(fit: Fit, hyper: Hyperparameters) -> float:
+    """Σ α·(w − prior mean)²."""
+    squares = squared_weights(fit, hyper).items()
+    return float(sum((hyper.precisions[name] * own).sum() for name, own in squares))
 
 
 def _targets_by_part(fit: Fit) -> Tensor:

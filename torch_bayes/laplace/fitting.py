@@ -3,25 +3,28 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.batches import Batch, batches, is_one_batch
+from ..data.batches import Batch, batches
 from ..data.examples import checked_batches
 from ..data.fingerprint import Fingerprint
+from ..data.regrouping import regrouped
 from ..likelihoods import Likelihood
 from ..likelihoods.checking import TargetCheck
 from ..likelihoods.hessians import OutputHessian
 from ..likelihoods.parameters import checked_value
+from ..progress import Forecast
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
 from .outputs import observe
 from .structures import Structure
 
+NO_LABELS = "Every label is −100 or missing, so no example counts. Pass labelled data."
 MOST_BYTES_IN_PARTS = 1 << 29
 """Past this, outputs with their own noise share one curvature, and one change of that noise."""
 
@@ -36,6 +39,8 @@ class Fit:
         squares: Each Gaussian output's sum of squared errors.
         targets: What the loss divides by: the examples, or tokens, that have a target.
         counts: Each Gaussian output's number of targets, if some are missing.
+        prior_mean: For the parameters whose prior is not about zero.
+        some_inputs: A few training examples, on which to look at the predictions. No file has them.
     """
 
     network: Network
@@ -48,12 +53,21 @@ class Fit:
     targets: float = 0
     fingerprint: Fingerprint = dataclasses.field(default_factory=Fingerprint)
     counts: Tensor | None = None
+    prior_mean: dict[str, Tensor] | None = None
+    some_inputs: Any = None
 
     def targets_by_output(self) -> Tensor:
         return torch.full_like(self.squares, self.targets) if self.counts is None else self.counts
 
     def weights(self) -> dict[str, Tensor]:
         return {name: self.network.parameters[name].detach() for name in self.plan.shapes}
+
+    def mean_of(self, name: str) -> Tensor:
+        zero = self.network.parameters[name].new_zeros(())
+        return (self.prior_mean or {}).get(name, zero).to(zero.device)
+
+    def with_curvatures(self, curvatures: list[Structure] | None) -> "Fit":
+        return self if curvatures is None else dataclasses.replace(self, curvatures=curvatures)
 
     def scales(self, std: Tensor | None) -> Tensor:
         """What each part of the curvature is multiplied by at another noise level."""
@@ -103,13 +117,6 @@ def cut(
         yield from batches(batch, size)
 
 
-def count_examples(data: Any) -> int | None:
-    """None where that would take a reading of the data."""
-    if is_one_batch(data):
-        return next(batches(data)).size()
-    return len(dataset) if isinstance(dataset := getattr(data, "dataset", None), Sized) else None
-
-
 def fit_curvature(
     network: Network,
     plan: Plan,
@@ -119,6 +126,7 @@ def fit_curvature(
     mc_samples: int | None = None,
     seed: int = 0,
     bar: "tqdm[Any] | None" = None,
+    forecast: Forecast | None = None,
 ) -> Fit:
     structure.check_size(plan.blocks, network.device)
     std = noise_of(likelihood)
@@ -131,10 +139,12 @@ def fit_curvature(
     is_plain = likelihood.offers("curvature") and likelihood.outputs_per_target is not None
     is_plain = is_plain or likelihood.squashing is not None
     columns = 0 if plan.head_only and is_plain else min(mc_samples or plan.output_size, 16)
+    if plan.head_only:  # Its sums are quick, and small batches would cost more than they do.
+        data = regrouped(data)
 
     def add(batch: Batch, linear: Linearisation) -> None:
         seen = observe(likelihood, linear.output, batch.targets)
-        _add_curvature(fit, linear, seen.hessian, mc_samples, generator)
+        add_curvature(fit, linear, seen.hessian, mc_samples, generator, forecast)
         fit.log_likelihood += seen.log_likelihood
         fit.squares = fit.squares + seen.squares
         fit.counts = seen.counts if fit.counts is None else fit.counts + seen.counts
@@ -145,9 +155,7 @@ def fit_curvature(
 
     for_each_pass(network, plan, chunks(network, plan, data, None, columns), False, add)
     if not fit.targets:
-        raise ValueError(
-            "Every label is −100 or missing, so no example counts. Pass labelled data."
-        )
+        raise ValueError(NO_LABELS)
     for curvature in curvatures:
         if not curvature.is_finite():
             raise ValueError(
@@ -158,13 +166,15 @@ def fit_curvature(
     return fit
 
 
-def _add_curvature(
+def add_curvature(
     fit: Fit,
     linear: Linearisation,
     hessian: OutputHessian,
     mc_samples: int | None,
     generator: torch.Generator,
+    forecast: Forecast | None = None,
 ) -> None:
+    """``forecast`` counts examples."""
     remaining, head_inputs = list(fit.curvatures), linear.head_inputs()
     if head_inputs is not None and hessian.is_plain:
         head = [fit.plan.blocks[fit.plan.head or 0]]
@@ -175,16 +185,20 @@ def _add_curvature(
             curvature.add_inputs(head_inputs[hessian.counted])
             remaining.remove(curvature)
     if not remaining:
+        if forecast is not None:
+            forecast.advance(linear.size)
         return
 
     reached: dict[Structure, Tensor] = {}
-    for part, directions in _directions(linear, hessian, fit.parts, mc_samples, generator):
+    for part, directions, share in _directions(linear, hessian, fit.parts, mc_samples, generator):
         jacobians = dict(zip(map(id, fit.plan.blocks), linear.jacobians(directions), strict=True))
         for curvature in remaining:
             own_jacobians = [jacobians[id(block)] for block in curvature.blocks]
             curvature.add(own_jacobians, part)
             if (found := curvature.wanted_inputs(own_jacobians, hessian.counted)) is not None:
                 reached[curvature] = reached.get(curvature, found) | found
+        if forecast is not None:
+            forecast.advance(share * linear.size)
     for curvature, mask in reached.items():
         inputs = linear.backpack.inputs_of(curvature.blocks[0])
         curvature.add_inputs(inputs.flatten(0, 1) if mask.all() else inputs[mask])
@@ -196,8 +210,8 @@ def _directions(
     parts: int,
     mc_samples: int | None,
     generator: torch.Generator,
-) -> Iterator[tuple[int, Tensor]]:
-    """Groups of columns of Λ's square root, each with the part of the curvature it belongs to."""
+) -> Iterator[tuple[int, Tensor, float]]:
+    """Groups of columns of Λ's square root, between their part of H and their share of all."""
     output, shape = linear.output, hessian.diagonal.shape
 
     def rooted(vectors: Tensor) -> Tensor:
@@ -206,10 +220,11 @@ def _directions(
     if mc_samples is not None:
         for group in linear.column_groups(range(mc_samples)):
             bits = torch.randint(2, (len(group), *shape), generator=generator, device="cpu")
-            yield 0, rooted((2 * bits - 1).to(hessian.diagonal) / math.sqrt(mc_samples))
+            signs = (2 * bits - 1).to(hessian.diagonal)
+            yield 0, rooted(signs / math.sqrt(mc_samples)), len(group) / mc_samples
         return
     # Outputs that no example has a target for add nothing.
     [used] = hessian.diagonal.flatten(1).any(0).nonzero(as_tuple=True)
     for part in range(parts):
         for group in linear.column_groups([c for c in used.tolist() if c % parts == part]):
-            yield part, rooted(linear.unit_directions(group))
+            yield part, rooted(linear.unit_directions(group)), len(group) / len(used)

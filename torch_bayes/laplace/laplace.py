@@ -1,59 +1,82 @@
 """The Laplace approximation, as users meet it."""
 
 import copy
-import warnings
-from typing import Any, Literal, Self, overload
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..checks import as_count, as_real, as_seed
-from ..data.batches import Forward, batches
-from ..data.fingerprint import Fingerprint
+from ..checks import as_count, as_seed
+from ..data.batches import Forward
+from ..data.regrouping import count_examples
 from ..likelihoods import Likelihood
-from ..likelihoods.fisher import with_curvature
 from ..models import names
-from ..models.names import Groups, Names
-from ..prediction.base import NO_JOINT_CLASSES, Prediction
+from ..models.names import Names
+from ..prediction import Prediction
 from ..priors import Prior
 from ..progress import progress_bar
 from ..samples import Samples
 from ..storage.files import PathLike
-from . import evidence, prior, storing, structures, symmetry
-from .evidence import Evidence, Hyperparameters, Tuning
-from .fitting import Fit, count_examples, cut, fit_curvature, noise_of, peek
-from .linearisation import Plan
+from . import advice, drawing, examples, storing, structures, updating, variational
+from .adjustment import Adjustment, checked_adjustment
+from .approximation import Approximation
+from .calibrating import Calibrator
+from .evidence import Hyperparameters
+from .fitting import Fit, cut, fit_curvature, peek
+from .gaussian import WeightGaussian
+from .links import checked_link
 from .network import ONE_PASS_AT_A_TIME, Network
-from .predictive import Predictor
-from .prior import PriorPrecision, given_precision
-from .probe import make_plan
+from .predictive import Predictive
+from .prior import PriorMean, PriorPrecision
+from .structures import Structure
 
 
-class Laplace:
+@dataclasses.dataclass
+class _Derived:
+    """What follows from the fit at these settings, made when it is first needed."""
+
+    hyper: Hyperparameters
+    adjustment: Adjustment
+    weights: WeightGaussian | None = None
+    anchor: updating.Anchor | None = None
+    links_looked_at: set[str] = dataclasses.field(default_factory=set)
+
+
+class Laplace(Approximation):
     """A Gaussian posterior about a trained network's weights w, and the evidence that it implies.
 
         p(θ | data) ≈ N(w, A⁻¹),   A = Σₙ Jₙᵀ·Λₙ·Jₙ + diag(α)
 
     Jₙ is the Jacobian of example n's outputs, Λₙ the Hessian of its negative log-likelihood in
     them, and α the prior precision. All work is done on a private copy of the model, in eval mode.
+    ``tb.fit_laplace`` makes every choice below for you, and takes the further steps that a trained
+    classifier needs.
 
     Args:
-        model: The trained network, in float32 or float64.
+        model: The trained network. Weights in 16 bits are copied in float32.
         likelihood: What its outputs mean. ``laplace.likelihood`` is a copy, whose own parameters
             stay at the values that they have.
         structure: ``"full"``; ``"kron"``, with two Kronecker factors for each Linear layer and
-            convolution and the diagonal for other parameters; ``"diag"``; or ``"gram"``, which is
-            ``"full"`` held by its rows, for fewer targets than weights. ``"dense"`` and
+            convolution and the diagonal for other parameters; ``"unitwise"``, in which a layer's
+            units are independent too, for thousands of classes; ``"diag"``; or ``"gram"``, which
+            is ``"full"`` held by its rows, for fewer targets than weights. ``"dense"`` and
             ``"diagonal"`` are other spellings.
         subset: ``"all"``, ``"last_layer"``, or names of modules and parameters, with wildcards.
             Frozen parameters are left out.
         prior_precision: α, which is N·weight_decay for a mean loss. One number, or a dict from
             names to numbers or to tensors that broadcast. The first match wins. None is 1.
         prior: In its place, a ``tb.Prior`` of the model that is all zero-mean Gaussians.
+        prior_mean: None is zero, and ``"initial"`` the weights as they are now. Or tensors by name,
+            such as a pretrained ``state_dict``; a parameter that it lacks has zero.
         mc_samples: None sums the curvature exactly, with a backward pass for each output. A number
             estimates it with that many passes, which pays for hundreds of classes.
         seed: Fixes that estimate.
         forward: ``forward(model, x)``, in place of the default call.
+        untie: Whether each layer that shares a weight has its own in the posterior, as the head of
+            a language model needs.
+        link, draws: The defaults of ``predict``.
 
     Example:
         >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [2.0], [3.0]])
@@ -65,6 +88,11 @@ class Laplace:
     MacKay (1992), "A practical Bayesian framework for backpropagation networks".
     """
 
+    # These also serve release 0.1.0's pickles.
+    _link, _draws, _adjustment = "probit", 256, Adjustment()
+    _refined: list[Structure] | None = None
+    _derived: _Derived | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -74,193 +102,189 @@ class Laplace:
         subset: Names = "all",
         prior_precision: PriorPrecision | None = None,
         prior: Prior | None = None,
+        prior_mean: PriorMean = None,
         mc_samples: int | None = None,
         seed: int = 0,
         forward: Forward | None = None,
+        untie: bool = False,
+        link: str = "probit",
+        draws: int = 256,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
-        structure = structures.named(structure).name
-        own = copy.deepcopy(with_curvature(likelihood)).requires_grad_(False)
-        self.model, self._likelihood = model, own
-        self._structure, self._subset = structure, names.as_names(subset, "subset")
-        self._mc_samples = (
-            None if mc_samples is None else as_count("mc_samples", mc_samples, least=1)
+        of_prior = prior_precision, prior, prior_mean
+        super().__init__(
+            model, likelihood, structure, subset, *of_prior, mc_samples, seed, forward, untie
         )
-        self._seed, self._forward = as_seed(seed), forward
-        self._known = names.aliases(model)
-        names.chosen(self._subset, self._known)
-        self._fit: Fit | None = None
-        self._symmetries = symmetry.Symmetries([])
-        self._cached: tuple[Hyperparameters, Predictor] | None = None
-        self.prior_precision = given_precision(prior, prior_precision, 1.0, model, self._subset)
+        self._link, self._draws = checked_link(link), as_count("draws", draws, least=2)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_hidden_layers" in state:  # As release 0.1.0 pickled them.
-            self._symmetries = symmetry.Symmetries(vars(self).pop("_hidden_layers"))
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_derived": None}
 
     def __repr__(self) -> str:
         state = "not fitted" if self._fit is None else f"{self._fit.plan.size:,} weights"
         return f"Laplace({self.likelihood}, structure={self.structure!r}, {state})"
 
     @property
-    def structure(self) -> str:
-        return self._structure
+    def link(self) -> str:
+        return self._link
 
     @property
-    def likelihood(self) -> Likelihood:
-        """This approximation's own. A Gaussian's ``std`` may be set without fitting again."""
-        return self._likelihood
+    def adjustment(self) -> Adjustment:
+        """The factors that ``refine`` and ``calibrate`` have chosen. It may be set."""
+        return self._adjustment
 
-    @property
-    def prior_precision(self) -> Any:
-        """α: a number, or a dict. It may be set without fitting again."""
-        return self._prior_precision
+    @adjustment.setter
+    def adjustment(self, value: Adjustment) -> None:
+        self._adjustment = checked_adjustment(value, self.likelihood)
 
-    @prior_precision.setter
-    def prior_precision(self, value: PriorPrecision) -> None:
-        value = prior.checked_prior(value, self._known)
-        if (fit := self._fit) is not None:
-            self._resolved(value, self._known, fit.plan, fit.network)
-        self._prior_precision, self.tuning = value, None
-
-    @property
-    def tuning(self) -> Tuning | None:
-        """What ``optimize_hyperparameters`` reported for this fit, prior and noise, or None."""
-        return self._tuning if self._tuned_noise == self._noise() else None
-
-    @tuning.setter
-    def tuning(self, value: Tuning | None) -> None:
-        self._tuning, self._tuned_noise = value, self._noise()
-
-    @property
-    def parameter_names(self) -> list[str]:
-        """The parameters that the posterior covers."""
-        return list(self._fitted().plan.shapes)
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether the subset leaves out any trainable parameter."""
-        return not set(self._known.values()) <= set(self.parameter_names)
-
-    @property
-    def fingerprint(self) -> Fingerprint:
-        """Hashes of the data, whatever their order, for ``compare_models``."""
-        return self._fitted().fingerprint
-
-    def fit(
-        self, data: Any, *, batch_size: int | None = None, progress: bool | None = None
+    def refine(
+        self, data: Any, *, rounds: int = 3, rows: int | None = None, tune_prior: bool = True
     ) -> Self:
-        """Sum the curvature at the model's present weights. On an error an earlier fit stays.
+        """Make the curvature self-consistent, so that draws do not get the training set wrong.
+
+            Λₙ ← E[Λ(c·fₙ + ε)],   ε ~ N(0, Jₙ·A⁻¹·Jₙᵀ)
+
+        Each round moves half-way there, and moves the logits' factor c towards the maximum of
+        E[log p(data | c·f + ε)] − ½·Σ α·w_c². Both raise the variational bound. It starts from the
+        plain curvature and replaces ``adjustment``. A Gaussian's Λ is constant, and needs none.
 
         Args:
-            data: The training set, as one batch or an iterable of batches. It is read once.
-            batch_size: The most rows to run at once. Large batches are cut to fit in any case.
-            progress: Whether to show a progress bar. None shows it for long fits in a terminal.
+            data: The training set, or a random part of it. It is read once.
+            rounds: Three do for a large network, and ten settle a small one.
+            rows: The most examples to use. None is all for an exact structure, and else enough
+                for 2,000 labels.
+            tune_prior: Whether to tune one factor on every α as it goes.
+
+        Example:
+            >>> model, x = nn.Linear(1, 1, bias=False), torch.linspace(-1, 1, 20).unsqueeze(1)
+            >>> _ = nn.init.constant_(model.weight, 9.0)
+            >>> data, options = (x, (x > 0).float()), {"prior_precision": 0.01, "structure": "full"}
+            >>> laplace = tb.Laplace(model, tb.Bernoulli(), **options).fit(data)
+            >>> laplace.refine(data, rounds=10, tune_prior=False).adjustment.logits > 1
+            True
+
+        Opper and Archambeau (2009), "The variational Gaussian approximation revisited".
         """
-        known, (first, placed) = names.aliases(self.model), peek(data, self.likelihood)
-        first, structure = next(batches(first, batch_size)), structures.named(self.structure)
-        network = Network(self.model, self.likelihood.calling(self._forward))
-        chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
-        with (
-            network.differentiating(),
-            progress_bar("curvature", "examples", progress, count_examples(data)) as bar,
-        ):
-            plan, calls = make_plan(network, self.model, chosen, last_layer, first)
-            stream = cut(placed, network.check_for_slips(self.likelihood, first), batch_size)
-            self._resolved(self.prior_precision, known, plan, network)
-            structure.warn_of_losses(plan.blocks, network.model)
-            symmetries = symmetry.Symmetries.of(network, plan, calls, first)
-            settings = (structure, self.likelihood, stream, self._mc_samples, self._seed)
-            fit = fit_curvature(network, plan, *settings, bar)
-        self._fit, self._known, self._symmetries, self._cached = fit, known, symmetries, None
-        self.tuning = None
+        fit, rounds = self._fitted(), as_count("rounds", rounds, least=1)
+        if not self.likelihood.offers("residuals"):
+            with fit.network.differentiating():
+                found = self._refinement(fit, data, rows, rounds).run(rounds, tune_prior)
+            (self._refined, self._adjustment), self._derived = found, None
         return self
 
-    @overload
-    def log_evidence(self, *, parts: Literal[False] = False) -> float: ...
-    @overload
-    def log_evidence(self, *, parts: Literal[True]) -> Evidence: ...
-    def log_evidence(self, *, parts: bool = False) -> float | Evidence:
-        """log p(data | α, β) ≈ log p(data | w) − ½·Σ α·w² − ½·log|A| + ½·Σ log α, for this mode.
+    def calibrate(self, data: Any, *, held_out: bool = True, rows: int | None = None) -> Self:
+        """Fit the factors of ``adjustment``, but for the prior's, to the loss on some examples.
 
-        With ``parts``, an ``Evidence`` gives the fit and the Occam factor too.
-        """
-        found = evidence.assess(self._fitted(), self._hyperparameters()).evidence
-        return found if parts else found.log_evidence
+            (c, s) ← argmin −Σₙ log E[p(yₙ | c·fₙ + √s·ε)],   ε ~ N(0, Jₙ·A⁻¹·Jₙᵀ)
 
-    @overload
-    def effective_parameters(self) -> float: ...
-    @overload
-    def effective_parameters(self, groups: Groups) -> dict[str, float]: ...
-    def effective_parameters(self, groups: Groups | None = None) -> float | dict[str, float]:
-        """γ = Σ λᵢ/(λᵢ + α), the number of weights that the data determine.
-
-        With ``groups``, as for ``optimize_hyperparameters``, each group's share by its name.
-        """
-        fit = self._fitted()
-        made = prior.make_groups(
-            "all" if groups is None else groups, False, self._known, fit.plan.shapes
-        )
-        gammas = evidence.assess(fit, self._hyperparameters()).gammas
-        shares = {group.label: float(group.total(gammas)) for group in made}
-        return shares["all"] if groups is None else shares
-
-    def log_mode_count(self) -> float:
-        """log Π H!·2^H over hidden layers of H distinct, non-zero units; 2^H only for odd units."""
-        fit = self._fitted()
-        layers = self._symmetries.layers(fit.network, fit.plan)
-        return symmetry.log_mode_count(fit.network, fit.plan, layers)
-
-    def optimize_hyperparameters(
-        self,
-        *,
-        groups: Groups = "tensor",
-        noise: bool = True,
-        relevance: Names | bool = False,
-        tolerance: float = 1e-6,
-        max_iterations: int = 300,
-    ) -> Tuning:
-        """Maximise the evidence at these weights: α ← γ/‖w‖², 1/β ← Σ(y − t)²/(N − γ).
-
-        ``prior_precision`` becomes a number for ``groups="all"``, and else a dict by parameter.
+        Temperature scaling is the case s = 0; where the loss allows, it prefers a larger s. For a
+        Gaussian likelihood it fits s and the noise's factor, and for any other s alone.
 
         Args:
-            groups: What shares an α: ``"all"``, ``"layer"``, ``"tensor"``, or a dict from labels to
-                names. A parameter is in the first group that names it; in none, it keeps its α.
-            noise: Whether to tune a Gaussian's ``std``: one, or each output's, as it was given.
-            relevance: Layers whose weights get an α for each input. True is the first layer.
-            tolerance: The relative change below which the iteration has converged.
-            max_iterations: After this many it warns, and keeps what it has reached.
+            data: Labelled examples. They are read once.
+            held_out: False says that they are the training set. Their outputs are then first
+                moved to where they are estimated to lie for unseen examples.
+            rows: The most examples to use. None is enough for some thousands of labels.
+
+        Example:
+            >>> model, x = nn.Linear(1, 1, bias=False), torch.linspace(-1, 1, 500).unsqueeze(1)
+            >>> _ = nn.init.constant_(model.weight, 6.0)
+            >>> labels = lambda: torch.bernoulli((3 * x).sigmoid())
+            >>> laplace = tb.Laplace(model, tb.Bernoulli(), link="monte_carlo").fit((x, labels()))
+            >>> 0.3 < laplace.calibrate((x, labels())).adjustment.logits < 0.7
+            True
+
+        Guo, Pleiss, Sun and Weinberger (2017), "On calibration of modern neural networks".
         """
-        fit, hyper = self._fitted(), self._hyperparameters()
-        made = prior.make_groups(groups, relevance, self._known, fit.plan.shapes)
-        tolerance = as_real("tolerance", tolerance, positive=True)
-        max_iterations = as_count("max_iterations", max_iterations, least=1)
-        if noise and hyper.std is not None and hyper.std.numel() > fit.parts:
-            warnings.warn(
-                "The curvature is held as one sum over the outputs, for its size or because of "
-                "mc_samples, so their noise levels are tuned by one common factor.",
-                stacklevel=2,
+        fit, hyper, likelihood = self._fitted(), self._hyperparameters(), self.likelihood
+        if not (held_out or likelihood.squashing or likelihood.offers("noise_under")):
+            raise ValueError(
+                f"held_out=False is for classes and Gaussian noise. Give {likelihood} validation "
+                "data, or leave it to refine."
             )
-        if not made and not (noise and hyper.std is not None):
-            raise ValueError("There is nothing to tune: groups is empty, and the noise is fixed.")
-        hyper, tuning = evidence.tune(fit, hyper, made, noise, tolerance, max_iterations)
-        single = groups == "all" and not relevance
-        self.prior_precision = (
-            tuning.prior_precision["all"] if single else prior.as_given(hyper.precisions)
-        )
-        if hyper.std is not None:
-            self.likelihood.std = hyper.std
-        self.tuning = tuning
-        if not tuning.converged:
-            warnings.warn(
-                f"The hyperparameters have not converged in {tuning.iterations} iterations. Raise "
-                "max_iterations; or pass noise=False, if the network fits its data perfectly.",
-                stacklevel=2,
+        refined, start = fit.with_curvatures(self._refined), Adjustment(prior=self.adjustment.prior)
+        with fit.network.differentiating():
+            chosen, share = examples.for_calibration(fit, likelihood, data, rows, held_out)
+            forecast = advice.of_step("Calibrating", chosen)
+            weights = WeightGaussian.of(refined, hyper, start).for_job(None, forecast)
+            calibrator = Calibrator(weights, likelihood, self.link, self._draws)
+            if likelihood.squashing:
+                shift = (
+                    None if held_out else variational.mean_shift(refined, hyper, self.is_partial)
+                )
+                found = calibrator.for_classes(chosen, share, shift)
+            elif likelihood.offers("noise_under"):
+                found = calibrator.for_gaussians(chosen, held_out, fit.curvatures[0].is_exact)
+            else:
+                found = calibrator.for_others(chosen)
+        self._adjustment = found._replace(prior=start.prior)
+        return self
+
+    def update(
+        self, data: Any, *, batch_size: int | None = None, progress: bool | None = None
+    ) -> Self:
+        """Add further examples, without the earlier ones: A ← A + Σₙ Jₙᵀ·Λₙ·Jₙ.
+
+        For ``"full"``, ``"gram"`` and ``"diag"`` that equals one fit on all of them. If the model
+        has been trained on since, as with ``penalty``, the posterior moves to its new weights and
+        keeps the earlier curvature. ``adjustment`` stays. The arguments are those of ``fit``.
+
+        Example:
+            >>> model, data = nn.Linear(1, 1), (torch.randn(8, 1), torch.randn(8))
+            >>> tb.Laplace(model, tb.Gaussian(1.0)).fit(data).update(data).fingerprint.examples
+            16
+
+        Ritter, Botev and Barber (2018), "Online structured Laplace approximations for overcoming
+        catastrophic forgetting".
+        """
+        earlier, hyper, likelihood = self._last_fit(), self._hyperparameters(), self.likelihood
+        if self._refined is not None and isinstance(data, Iterator):
+            raise TypeError(examples.READ_AGAIN)
+        network, plan, structure = earlier.network, earlier.plan, structures.named(self.structure)
+        if network.change_in(self.model) is not None:
+            network = Network(self.model, network.forward, self._untie)
+            earlier.network.check_same_form(network)
+        if earlier.std is not None:  # Both curvatures must be at one noise level.
+            (likelihood := copy.deepcopy(likelihood)).std = earlier.std
+        (first, placed), count = peek(data, likelihood), count_examples(data)
+        with (
+            network.differentiating(),
+            progress_bar("curvature", "examples", progress, count) as bar,
+        ):
+            stream = cut(placed, network.check_for_slips(likelihood, first), batch_size)
+            forecast = advice.of_fit(plan, structure, self._mc_samples, count or first.size())
+            settings = self._mc_samples, (self._seed + earlier.fingerprint.examples) % 2**64
+            later = fit_curvature(
+                network, plan, structure, likelihood, stream, *settings, bar, forecast
             )
-        return tuning
+            refined = None
+            if self._refined is not None:
+                before = earlier.with_curvatures(self._refined)
+                refined = self._refinement(later, data).beside(before, self.adjustment.prior)
+        self._fit, self._refined = updating.joined(earlier, later, hyper), refined
+        self._derived, self.tuning = None, None
+        return self
+
+    def penalty(self, num_data: int) -> Tensor:
+        """This posterior as the prior of further training: a term to add to the mean loss.
+
+            (w − w₀)ᵀ·A·(w − w₀) / (2·num_data)
+
+        w are the model's weights now, w₀ those at the fit, and ``num_data`` counts the new data.
+        It covers the subset alone, and takes the place of its weight decay.
+
+        Example:
+            >>> model, data = nn.Linear(1, 1, bias=False), (torch.ones(3, 1), torch.ones(3))
+            >>> laplace = tb.Laplace(model, tb.Gaussian(1.0)).fit(data)
+            >>> _ = model.weight.detach().add_(1)
+            >>> round(laplace.penalty(num_data=1).item(), 4)
+            2.0
+        """
+        fit, num_data = self._last_fit(), as_count("num_data", num_data, least=1)
+        with ONE_PASS_AT_A_TIME, torch.inference_mode(False):
+            if (derived := self._now()).anchor is None:
+                refined = fit.with_curvatures(self._refined)
+                derived.anchor = updating.Anchor(refined, derived.hyper, self.adjustment.prior)
+        return derived.anchor.at(self.model) / num_data
 
     def predict(
         self,
@@ -268,15 +292,16 @@ class Laplace:
         *,
         differentiable: bool = False,
         joint: bool = False,
-        link: str = "probit",
-        draws: int = 256,
+        link: str | None = None,
+        draws: int | None = None,
         seed: int = 0,
         batch_size: int | None = None,
         forward: Forward | None = None,
     ) -> Prediction:
         """The linearised predictive, in which the outputs are N(f(x, w), J·A⁻¹·Jᵀ).
 
-        w are the weights at ``fit``. If the model has been trained on since, it warns.
+        w are the weights at ``fit``, and ``adjustment`` applies. If the model has been trained on
+        since, it warns.
 
         Args:
             x: One batch, or an iterable of batches. Targets in it are ignored.
@@ -284,24 +309,26 @@ class Laplace:
             joint: For regression, adds ``covariance`` over the inputs and ``sample_functions``.
             link: For classes, ``"probit"`` divides each logit by √(1 + π·variance/8), and
                 ``"monte_carlo"`` averages over draws, with the logits' correlations.
-            draws: The draws for that, for ``mutual_information`` under either link, and for the
+                ``"marginal"`` is for tokens and pixels, under any likelihood: it costs about a
+                forward pass a draw, and takes an example's targets as independent.
+            draws: The draws for those, for ``mutual_information`` under any link, and for the
                 mixture that any other likelihood but a Gaussian one gives.
             seed: Fixes the draws.
             batch_size, forward: As for ``fit`` and the constructor.
         """
-        if link not in ("probit", "monte_carlo"):
-            raise ValueError(f'link must be "probit" or "monte_carlo", but is {link!r}.')
-        draws, seed = as_count("draws", draws, least=2), as_seed(seed)
-        predictor = self._predictor(self._fitted(may_be_stale=True))
-        predictor = predictor.with_forward(forward and self.likelihood.calling(forward))
-        shared = (x, self.likelihood, batch_size, differentiable)
-        with predictor.network.differentiating(), torch.set_grad_enabled(differentiable):
-            if self.likelihood.offers("noise_under"):
-                return predictor.regress(*shared, joint)
-            if joint and self.likelihood.squashing:
-                raise ValueError(NO_JOINT_CLASSES)
-            probit = link == "probit" and self.likelihood.squashing is not None
-            return predictor.average(*shared, joint, probit=probit, draws=draws, seed=seed)
+        link = self.link if link is None else checked_link(link)
+        draws = self._draws if draws is None else as_count("draws", draws, least=2)
+        seed, fit = as_seed(seed), self._fitted(may_be_stale=True)
+        with ONE_PASS_AT_A_TIME:
+            derived, weights, adjustment = self._now(), self._weights(), self.adjustment
+            is_plain = self._refined is None and adjustment == Adjustment()
+            if is_plain and link not in derived.links_looked_at:
+                derived.links_looked_at.add(link)
+                advice.warn_if_unsure(weights, self.likelihood, link, fit.some_inputs)
+            forecast = advice.of_prediction(fit.plan, link, x)
+            weights = weights.for_job(forward and self.likelihood.calling(forward), forecast)
+            settings = link, draws, seed, differentiable, joint
+            return Predictive(weights, self.likelihood, adjustment, *settings).on(x, batch_size)
 
     def sample(
         self, n: int, *, seed: int | None = None, directory: PathLike | None = None
@@ -316,16 +343,18 @@ class Laplace:
             seed: None draws one from torch's global generator.
             directory: An empty directory for the draws, if they do not fit in memory.
         """
-        n, predictor = as_count("n", n, least=1), self._predictor(self._fitted())
-        with predictor.network.differentiating():
-            return predictor.sample(self.model, self.likelihood, n, as_seed(seed), directory)
+        n, fit = as_count("n", n, least=1), self._fitted()
+        with fit.network.differentiating():
+            given = self.model, self.likelihood, self.adjustment
+            return drawing.as_samples(self._weights(), *given, n, as_seed(seed), directory)
 
     def save(self, path: PathLike) -> None:
         """Write curvature and hyperparameters, but not the weights, to a safetensors file."""
         fit, hyper = self._fitted(), self._hyperparameters()
         given = self.likelihood, self.structure, self._subset, self.prior_precision
+        steps = self.link, self._draws, self.adjustment, self._refined
         settings = storing.FitSettings(
-            *given, self._mc_samples, self._seed, self._symmetries, self.tuning
+            *given, self._mc_samples, self._seed, self._symmetries, self.tuning, *steps
         )
         storing.save(path, fit, settings, hyper, has_forward=self._forward is not None)
 
@@ -348,49 +377,35 @@ class Laplace:
         self.model, self._likelihood, self._forward = model, saved.likelihood, forward
         self._structure, self._subset = saved.structure, saved.subset
         self._mc_samples, self._seed = saved.mc_samples, saved.seed
-        self._known, self._fit, self._cached = names.aliases(model, fit.plan.shapes), fit, None
+        self._untie, self._prior_mean = fit.network.is_untied, fit.prior_mean
+        self._known, self._fit = names.aliases(model, fit.plan.shapes, self._untie), fit
         self._symmetries, self.prior_precision = saved.symmetries, saved.prior_precision
-        self.tuning = saved.tuning
+        self.tuning, self._refined, self.adjustment = saved.tuning, saved.refined, saved.adjustment
+        self._link, self._draws = saved.link, saved.draws
         return self
 
-    def _noise(self) -> object:
-        std = noise_of(self.likelihood)
-        return None if std is None else std.tolist()
+    def _start_from(self, fit: Fit) -> None:
+        super()._start_from(fit)
+        self._refined, self._adjustment, self._derived = None, Adjustment(), None
 
-    def _fitted(self, *, may_be_stale: bool = False) -> Fit:
-        if self._fit is None:
-            raise RuntimeError(
-                "This Laplace approximation is not fitted yet: call fit(data) first."
-            )
-        if (name := self._fit.network.change_in(self.model)) is not None:
-            changed = "The model's weights have changed since fit"
-            fix = "Call fit again, or load the earlier weights back."
-            if not may_be_stale:
-                raise RuntimeError(
-                    f"{changed} ({name} has), so the curvature no longer belongs to them. {fix}"
-                )
-            warnings.warn(
-                f"{changed}: this is the prediction of those that it had then. {fix}", stacklevel=3
-            )
-        return self._fit
+    def _refinement(
+        self, fit: Fit, data: Any, rows: int | None = None, rounds: int = 3
+    ) -> variational.Refinement:
+        chosen = examples.for_refinement(fit, self.likelihood, data, rows, self._seed)
+        forecast = advice.of_step("Refining", chosen * rounds)
+        settings = self.link, self._mc_samples, self._seed, forecast
+        return variational.Refinement(
+            fit, self._hyperparameters(), self.likelihood, chosen, *settings
+        )
 
-    def _hyperparameters(self) -> Hyperparameters:
-        fit = self._fit
-        assert fit is not None
-        precisions = self._resolved(self.prior_precision, self._known, fit.plan, fit.network)
-        return Hyperparameters(precisions, noise_of(self.likelihood))
+    def _now(self) -> _Derived:
+        hyper, own = self._hyperparameters(), self._derived
+        if own is None or own.adjustment != self.adjustment or own.hyper.distance(hyper) > 0:
+            self._derived = own = _Derived(hyper, self.adjustment)
+        return own
 
-    def _resolved(
-        self, value: PriorPrecision, known: dict[str, str], plan: Plan, network: Network
-    ) -> prior.Precisions:
-        precisions = prior.by_parameter(value, known, plan.shapes, network.device)
-        structures.named(self.structure).check_prior(plan.blocks, precisions)
-        return precisions
-
-    def _predictor(self, fit: Fit) -> Predictor:
-        with ONE_PASS_AT_A_TIME:
-            hyper = self._hyperparameters()
-            if self._cached is None or self._cached[0].distance(hyper) > 0:
-                self._cached = None  # Frees the old bases before the new ones are made.
-                self._cached = hyper, Predictor.of(fit, hyper)
-            return self._cached[1]
+    def _weights(self) -> WeightGaussian:
+        if (derived := self._now()).weights is None:
+            refined = self._last_fit().with_curvatures(self._refined)
+            derived.weights = WeightGaussian.of(refined, derived.hyper, derived.adjustment)
+        return derived.weights

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checks import all_finite
+from ..checks import all_finite, check_fits
 from ..data.batches import Batch, Forward, call_model, uncompiled
 from ..data.targets import as_columns
 from ..likelihoods.base import Likelihood
@@ -27,8 +28,15 @@ ONE_PASS_AT_A_TIME = threading.RLock()
 
 
 class Network:
-    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+    """Weights in 16 bits are held in float32. ``untie`` gives each layer weights of its own."""
+
+    is_widened = is_untied = False  # Release 0.1.0's pickles lack these.
+
+    def __init__(self, model: nn.Module, forward: Forward | None, untie: bool = False) -> None:
         self.model, self.forward = private_copy(model), forward
+        self.is_widened, self.is_untied = _widen(self.model), untie
+        if untie:
+            untie_weights(self.model)
         self.model.eval()
         for module in self.model.modules():
             if isinstance(module, nn.TransformerEncoder):  # A frozen first layer would turn it on.
@@ -52,6 +60,8 @@ class Network:
 
     def __call__(self, inputs: Any) -> Tensor:
         """The outputs, (n, …, C)."""
+        if self.is_widened:
+            inputs = _widen_inputs(self.model, inputs)
         output = self.derivatives.run(lambda: call_model(self.model, inputs, self.forward))
         size = Batch(inputs, None).size()
         if size == 1 and output.shape[:1] != (1,):  # The model ends in squeeze().
@@ -112,11 +122,25 @@ class Network:
     def change_in(self, model: nn.Module) -> str | None:
         """The first tensor in which ``model`` differs from this copy."""
         with ONE_PASS_AT_A_TIME:
-            then, now = _tensors(self.model), _tensors(model)
+            then, now = _tensors(self.model), _tensors(model, self.is_untied)
         for name in then | now:
-            if name not in then or name not in now or not _same(then[name], now[name]):
+            if name not in then or name not in now:
+                return name
+            if not _same(then[name], _widened(now[name]) if self.is_widened else now[name]):
                 return name
         return None
+
+    def check_same_form(self, other: "Network") -> None:
+        forms = [
+            {n: (p.shape, p.dtype, p.device) for n, p in own.parameters.items()}
+            for own in (self, other)
+        ]
+        for name in forms[0] | forms[1]:
+            if forms[0].get(name) != forms[1].get(name):
+                raise ValueError(
+                    f"Since the fit, the model's {name} has come, gone, or changed its shape, type "
+                    "or device. Only the weights' values may change: undo that, or call fit."
+                )
 
     def digests(self) -> dict[str, str]:
         """A short hash of each tensor of the state dict."""
@@ -125,11 +149,52 @@ class Network:
         return {name: _digest(tensor) for name, tensor in tensors.items() if name in stored}
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def untie_weights(model: nn.Module) -> nn.Module:
+    """In place, and on the same memory."""
+    seen: set[int] = set()
+    for module in model.modules():
+        for name, param in [*module.named_parameters(recurse=False)]:
+            if id(param) in seen:
+                setattr(module, name, nn.Parameter(param.detach(), param.requires_grad))
+            seen.add(id(param))
+    return model
+
+
+@torch.inference_mode(False)
+def _widen(model: nn.Module) -> bool:
+    if not any(map(_is_narrow, model.parameters())):
+        return False
+    narrow = [*filter(_is_narrow, itertools.chain(model.parameters(), model.buffers()))]
+    size, fix = 2 * sum(tensor.nbytes for tensor in narrow), "Wrap its head alone, on features."
+    check_fits(size, "A float32 copy of the model", fix, narrow[0].device)
+    for tensor in narrow:
+        tensor.data = tensor.data.float()
+    for module in model.modules():  # A forward pass may itself convert to 16 bits.
+        if not any(module.children()) and any(True for _ in module.parameters()):
+            module.register_forward_pre_hook(_widen_inputs, prepend=True)
+    return True
+
+
+def _widen_inputs(_: nn.Module, inputs: Any) -> Any:
+    return Batch(inputs, None).mapped(_widened).inputs
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if _is_narrow(tensor) else tensor
+
+
+def _tensors(model: nn.Module, untie: bool = False) -> dict[str, Tensor]:
     # Buffers that are not saved are caches, which a forward pass may fill.
     stored = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    return dict(model.named_parameters()) | buffers
+    if not untie:
+        return dict(model.named_parameters()) | buffers
+    each = (own.named_parameters(name, recurse=False) for name, own in model.named_modules())
+    return dict(itertools.chain.from_iterable(each)) | buffers
 
 
 def _same(then: Tensor, now: Tensor) -> bool:

@@ -8,308 +8,151 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
 
-from ..checks import all_finite, check_fits
-from ..data.batches import NO_INPUTS, Batch, Forward, batches
+from ..checks import check_fits
+from ..data.batches import Batch, batches
 from ..likelihoods import Likelihood
 from ..likelihoods.slips import check_outputs
 from ..predicting.logits import average_over_outputs
-from ..prediction import ClassPrediction, Prediction
+from ..prediction import Prediction
 from ..prediction.averaging import Average
-from ..prediction.base import concatenate, join, lacks
-from ..prediction.gaussian import GaussianPrediction
-from ..priors.padding import restore_padding
-from ..samples import Samples
-from ..samples.copies import samples_on_a_copy
-from ..storage.files import PathLike
-from . import covariances
-from .blocks import Block
+from ..prediction.base import NO_JOINT_CLASSES, concatenate, join
+from . import covariances, links, tangents
+from .adjustment import Adjustment, adjusted_likelihood, adjusted_output
 from .covariances import BlockSpread, Rotated, Spread
-from .evidence import Hyperparameters
-from .fitting import Fit
-from .linearisation import Linearisation, Plan, chunks, for_each_pass
-from .network import Network
-from .structures import BlockPosterior
-
-MOST_JOINT_OUTPUTS = 512
-"""Past this many outputs an example, only a head keeps the covariances among them."""
+from .gaussian import WeightGaussian, check_finite
+from .linearisation import Linearisation
+from .links import WithoutDraws
 
 
 @dataclasses.dataclass
-class Predictor:
-    """A Gaussian posterior, as independent pieces that each cover some of the plan's blocks."""
+class Predictive:
+    """One call of ``predict``."""
 
-    network: Network
-    plan: Plan
-    pieces: list[tuple[list[Block], BlockPosterior]]
-    last_resort: Plan | None = None
+    weights: WeightGaussian
+    likelihood: Likelihood
+    adjustment: Adjustment
+    link: str
+    draws: int
+    seed: int = 0
+    differentiable: bool = False
+    joint: bool = False
+    #: Whether the outputs have been checked for slips.
+    has_looked: bool = False
 
-    @classmethod
-    def of(cls, fit: Fit, hyper: Hyperparameters) -> "Predictor":
-        dtype, pieces = next(iter(fit.weights().values())).dtype, []
-        with torch.inference_mode(False):  # Or gradients could never pass through the result.
-            scales = fit.scales(hyper.std)
-            for curvature in fit.curvatures:
-                prior = [block.join(hyper.precisions) for block in curvature.blocks]
-                pieces.append((curvature.blocks, curvature.posterior(prior, scales, dtype)))
-        return cls(fit.network, fit.plan, pieces)
+    def __post_init__(self) -> None:
+        self.likelihood = adjusted_likelihood(self.likelihood, self.adjustment)
+        self._pairs = math.ceil(self.draws / 2)
 
-    def with_forward(self, forward: Forward | None) -> "Predictor":
-        """Another forward pass may use the layers in other ways, as one for a derivative does."""
-        if (network := self.network.with_forward(forward)) is self.network:
-            return self
-        return Predictor(network, self.plan, self.pieces, self.plan.by_plain_autograd())
+    def on(self, x: Any, batch_size: int | None = None) -> Prediction:
+        if self.joint and self.likelihood.squashing:
+            raise ValueError(NO_JOINT_CLASSES)
+        link = "monte_carlo" if self.joint else self.link
+        inputs = (Batch(batch.inputs, None) for batch in batches(x, batch_size))
+        data = self.weights.chunks(inputs, link)
+        with self.weights.network.differentiating(), torch.set_grad_enabled(self.differentiable):
+            if link == "marginal":
+                return join(list(self._marginals(data)))
+            if self.likelihood.offers("noise_under"):
+                return self._regress(data)
+            return self._average(data, link == "probit" and self.likelihood.squashing is not None)
 
-    def sample(
-        self,
-        model: nn.Module,
-        likelihood: Likelihood,
-        n: int,
-        seed: int,
-        directory: PathLike | None,
-    ) -> Samples:
-        mean = self.network.parameters
+    def _adjusted(self, output: Tensor, batch: Batch) -> Tensor:
+        self.likelihood.predictive(output[:1])  # Refuses outputs of the wrong shape.
+        if not self.has_looked and not self.likelihood.offers("noise_under"):
+            self.has_looked, network = True, self.weights.network
+            with torch.no_grad():
+                again = functools.partial(network, batch.inputs)
+                check_outputs(self.likelihood, output, network.model, again)
+        return adjusted_output(output, self.likelihood, self.adjustment)
 
-        def draws() -> Iterator[dict[str, Tensor]]:
-            for deviations in self.draws(seed):
-                draw = {name: mean[name] + deviation for name, deviation in deviations.items()}
-                restore_padding(model, draw)
-                yield draw
+    def _marginals(self, data: Iterable[Batch]) -> Iterator[Prediction]:
+        parts, own, likelihood = list[Prediction](), self.weights, self.likelihood
 
-        return samples_on_a_copy(model, likelihood, draws(), n, directory, self.network.forward)
+        def add(batch: Batch, output: Tensor, spread: Spread) -> None:
+            output = self._adjusted(output, batch)
+            if likelihood.offers("noise_under"):
+                variances = spread.variances.view_as(output)
+                parts.append(links.independent_gaussians(likelihood, output, variances))
+            else:
+                parts.append(links.marginal(likelihood, output, spread, self.draws, self.seed))
 
-    def draws(self, seed: int) -> Iterator[dict[str, Tensor]]:
-        """Endless deviations of the weights from their mean."""
-        generator = torch.Generator(self.network.device).manual_seed(seed)
-        while True:
-            yield {
-                name: deviation.to(self.network.parameters[name])
-                for blocks, posterior in self.pieces
-                for block, matrix in zip(blocks, posterior.draw(generator), strict=True)
-                for name, deviation in block.split(matrix).items()
-            }
+        def add_head(batch: Batch, linear: Linearisation) -> None:
+            spread = own.spread_to_draw_from(linear, self.link, self._pairs, self.seed)
+            add(batch, linear.output, spread)
 
-    def regress(
-        self,
-        x: Any,
-        likelihood: Likelihood,
-        batch_size: int | None,
-        differentiable: bool,
-        joint: bool,
-    ) -> Prediction:
+        for batch in data:
+            if own.is_head:
+                own.for_each_pass([batch], self.differentiable, add_head)
+            else:
+                add(batch, *own.drawn(batch.inputs, self._pairs, self.seed, self.differentiable))
+            while parts:
+                yield parts.pop(0)
+
+    def _regress(self, data: Iterable[Batch]) -> Prediction:
         outputs, spreads, jacobians = list[Tensor](), list[Spread](), list[list[Rotated]]()
         held = 0
 
         def add(batch: Batch, linear: Linearisation) -> None:
             nonlocal held
-            likelihood.predictive(linear.output)  # Refuses outputs of the wrong shape.
-            outputs.append(linear.output)
-            if joint:
-                jacobians.append(self._rotated(linear, range(linear.output[0].numel())))
+            outputs.append(self._adjusted(linear.output, batch))
+            if self.joint:
+                jacobians.append(self.weights.rotated(linear, range(linear.output[0].numel())))
                 covariances.check_joint_size(jacobians)
+                self.weights.advance(linear.size)
                 return
-            spreads.append(self._spread(linear, whole=True))
+            spreads.append(self.weights.spread(linear, whole=True))
             held += spreads[-1].covariances.nbytes if isinstance(spreads[-1], BlockSpread) else 0
             check_fits(held, "The outputs' covariances", "Pass fewer inputs at a time.")
 
-        self._for_each_pass(x, batch_size, differentiable, add)
+        self.weights.for_each_pass(data, self.differentiable, add)
         output, covariance = concatenate(outputs, 0), None
-        if joint:
+        if self.joint:
             covariance = covariances.joint_covariance(jacobians).to(output.dtype)
             variances = covariance.diagonal().reshape(output.shape)
         else:
             variances = torch.cat([spread.variances for spread in spreads]).view_as(output)
-        _check_finite(output, variances)
-        return _gaussian(likelihood, output, variances, spreads, covariance)
+        check_finite(output, variances)
+        return links.gaussian(self.likelihood, output, variances, spreads, covariance)
 
-    def average(
-        self,
-        x: Any,
-        likelihood: Likelihood,
-        batch_size: int | None,
-        differentiable: bool,
-        joint: bool,
-        *,
-        probit: bool,
-        draws: int,
-        seed: int,
-    ) -> Prediction:
-        parts, waiting = list[Prediction](), list[Batch]()
+    def _average(self, data: Iterable[Batch], probit: bool) -> Prediction:
+        parts, waiting, likelihood = list[Prediction](), list[Batch](), self.likelihood
 
         def add(batch: Batch, linear: Linearisation) -> None:
-            likelihood.predictive(output := linear.output)
-            if not (parts or waiting):
-                with torch.no_grad():
-                    again = functools.partial(self.network, batch.inputs)
-                    check_outputs(likelihood, output, self.network.model, again)
-            if joint or waiting or not (probit or self._has_whole_spread(linear)):
+            output = self._adjusted(linear.output, batch)
+            if self.joint or waiting or not (probit or self.weights.has_whole_spread(linear)):
                 waiting.append(batch)
                 return
-            spread, sampled = self._spread(linear, whole=not probit), None
+            spread, sampled = self.weights.spread(linear, whole=not probit), None
             if type(spread) is not Spread:
                 sampled = average_over_outputs(
-                    likelihood, output, spread.deviations, draws, seed, keep=not probit
+                    likelihood, output, spread.deviations, self.draws, self.seed, keep=not probit
                 )
             if probit or sampled is None:
-                sampled = _probit(likelihood, output, spread, sampled)
+                sampled = links.probit(likelihood, output, spread, sampled)
             parts.append(sampled)
 
-        self._for_each_pass(x, batch_size, differentiable, add)
+        self.weights.for_each_pass(data, self.differentiable, add)
         if waiting:
-            parts += self._sample_weights(waiting, likelihood, differentiable, draws, seed)
-        if any(isinstance(part, _WithoutDraws) for part in parts):
-            return _WithoutDraws.like(join([_WithoutDraws.like(part) for part in parts]))
-        return join(parts, joint=joint)
+            parts += self._sample_weights(waiting)
+        if any(isinstance(part, WithoutDraws) for part in parts):
+            return WithoutDraws.like(join([WithoutDraws.like(part) for part in parts]))
+        return join(parts, joint=self.joint)
 
-    def _for_each_pass(
-        self,
-        x: Any,
-        batch_size: int | None,
-        differentiable: bool,
-        use: Callable[[Batch, Linearisation], None],
-    ) -> None:
-        data = self._chunks(x, batch_size)
-        for_each_pass(self.network, self.plan, data, differentiable, use, self.last_resort)
-
-    def _chunks(self, x: Any, batch_size: int | None) -> Iterator[Batch]:
-        inputs = (Batch(batch.inputs, None) for batch in batches(x, batch_size))
-        outputs = self.plan.output_size
-        columns = 0 if self.plan.head_only else outputs if outputs <= MOST_JOINT_OUTPUTS else 16
-        plan, empty = self.plan, True
-        if any(posterior.writes_jacobians_out for _, posterior in self.pieces):
-            plan = plan._replace(column_size=plan.column_size + 4 * plan.size)
-        for batch in chunks(self.network, plan, inputs, None, columns):
-            empty = False
-            yield batch
-        if empty:
-            raise ValueError(NO_INPUTS)
-
-    def _has_whole_spread(self, linear: Linearisation) -> bool:
-        if (size := linear.output[0].numel()) <= MOST_JOINT_OUTPUTS:
-            return True
-        is_head = self.plan.head_only and linear.head_inputs() is not None
-        is_head = is_head and self.pieces[0][1].has_head_spread
-        return is_head and size == linear.output.shape[-1]
-
-    def _spread(self, linear: Linearisation, whole: bool) -> Spread:
-        """With ``whole``, a sequence's positions are not taken one by one if that can be helped."""
-        size, posterior = linear.output[0].numel(), self.pieces[0][1]
-        few = size <= MOST_JOINT_OUTPUTS
-        inputs = linear.head_inputs() if self.plan.head_only else None
-        spread = None if inputs is None else posterior.head_spread(inputs, not (whole and few))
-        if spread is None and few:
-            spread = BlockSpread(self._covariances(linear, range(size), diagonal=False))
-        elif spread is None:
-            groups = linear.column_groups(range(size))
-            spread = Spread(
-                torch.cat([self._covariances(linear, g, diagonal=True) for g in groups], 1)
-            )
-        _check_finite(linear.output, spread.variances)
-        return spread
-
-    def _covariances(self, linear: Linearisation, columns: Sequence[int], diagonal: bool) -> Tensor:
-        shares = (each.covariances(diagonal) for each in self._rotated(linear, columns))
-        return functools.reduce(torch.add, shares).to(linear.output.dtype)
-
-    def _rotated(self, linear: Linearisation, columns: Sequence[int]) -> list[Rotated]:
-        jacobians = linear.jacobians(linear.unit_directions(columns))
-        return [
-            Rotated(posterior.rotated([jacobians.pop(0) for _ in blocks]), posterior.variances)
-            for blocks, posterior in self.pieces
-        ]
-
-    def _sample_weights(
-        self,
-        inputs: list[Batch],
-        likelihood: Likelihood,
-        differentiable: bool,
-        draws: int,
-        seed: int,
-    ) -> list[Prediction]:
+    def _sample_weights(self, inputs: list[Batch]) -> list[Prediction]:
         """Averages over f + J·δw, with a forward-mode pass a draw in place of one an output."""
-        run, averages = self.network.functional(), [Average(draws) for _ in inputs]
-        weights = {name: self.network.parameters[name].detach() for name in self.plan.shapes}
-
-        def along(deviation: dict[str, Tensor], x: Any) -> Any:
-            return torch.func.jvp(lambda values: run(values, x), (weights,), (deviation,))
-
-        # The fused attention kernels have no forward mode.
-        with self.network.differentiating(), sdpa_kernel(SDPBackend.MATH):
-            for deviation in itertools.islice(self.draws(seed), math.ceil(draws / 2)):
-                for batch, average in zip(inputs, averages, strict=True):
-                    output, change = along(deviation, batch.inputs)
-                    for logits in (output + change, output - change):
-                        logits = logits if differentiable else logits.detach()
-                        average.add(likelihood.predictive(logits), 1.0)
+        averages = [Average(self.draws) for _ in inputs]
+        for deviation in itertools.islice(self.weights.draws(self.seed), self._pairs):
+            for batch, average in zip(inputs, averages, strict=True):
+                output, change = tangents.along(self.weights.network, deviation, batch.inputs)
+                output = self._adjusted(output, batch)
+                for logits in (output + change, output - change):
+                    logits = logits if self.differentiable else logits.detach()
+                    average.add(self.likelihood.predictive(logits), 1.0)
+                self.weights.advance(len(output) / self._pairs)
         return [average.result() for average in averages]
-
-
-class _WithoutDraws(ClassPrediction):
-    @classmethod
-    def like(cls, other: Prediction) -> Prediction:
-        return cls(other.kept()["log_probs"], labelling=other.labelling)
-
-    @property
-    def mutual_information(self) -> Tensor:
-        lacks(
-            "mutual_information",
-            f"with over {MOST_JOINT_OUTPUTS} outputs an example, the probit has only their "
-            'variances. Pass link="monte_carlo" to predict',
-        )
-
-
-def _check_finite(output: Tensor, variances: Tensor) -> None:
-    if output.isnan().any() or not all_finite([variances]):
-        raise ValueError(
-            "The prediction holds NaN or infinity. Look for those in the inputs, and for a "
-            "prior_precision that is too small for the model's float type."
-        )
-
-
-def _probit(
-    likelihood: Likelihood, output: Tensor, spread: Spread, sampled: Prediction | None
-) -> Prediction:
-    moderation = (1 + math.pi / 8 * spread.variances.reshape(output.shape)).rsqrt()
-    moderated = likelihood.predictive(output * moderation)
-    if sampled is None:
-        return _WithoutDraws.like(moderated)
-    # The draws' entropies are set against their own average, not the probit's, so that the
-    # probit's error does not pass for disagreement.
-    mean_entropy = (moderated.entropy - sampled.mutual_information).clamp(min=0)
-    return ClassPrediction(
-        moderated.kept()["log_probs"], mean_entropy, labelling=moderated.labelling
-    )
-
-
-def _gaussian(
-    likelihood: Likelihood,
-    output: Tensor,
-    variances: Tensor,
-    spreads: Sequence[Spread],
-    covariance: Tensor | None,
-) -> Prediction:
-    means: Tensor | None = None
-    mean, noise = output, likelihood.noise_under(output, variances)
-    if (count := noise.shape[-1]) < output.shape[-1]:
-        mean, variances = output[..., :count], variances[..., :count]
-        indices = torch.arange(output.numel(), device=output.device).view_as(output)[..., :count]
-        means = indices[0].flatten()
-        if covariance is not None:
-            covariance = covariance[indices.reshape(-1, 1), indices.flatten()]
-    blocks: Callable[[], Iterator[Tensor]] | None = functools.partial(_blocks, spreads, means)
-    known = all(spread.whole for spread in spreads)
-    return GaussianPrediction(
-        mean, variances, noise, blocks if known else None, covariance, likelihood.labelling
-    )
-
-
-def _blocks(spreads: Sequence[Spread], means: Tensor | None) -> Iterator[Tensor]:
-    for spread in spreads:
-        for blocks in spread.blocks():
-            yield blocks if means is None else blocks[:, means.unsqueeze(1), means]

@@ -1,17 +1,18 @@
 """The prior's precisions: as users give them, by parameter, and in groups that share one."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..checks import as_real
+from ..checks import all_finite, as_real
 from ..models.names import Groups, Names, aliases, chosen, grouped, matching, refuse_shadowed
 from ..models.wrappers import unwrapped
 from ..priors.prior import Prior, is_centred_gaussian
 
 PriorPrecision = float | Tensor | Mapping[str, float | Tensor]
+PriorMean = Literal["initial"] | Mapping[str, Tensor] | None
 Precisions = dict[str, Tensor]
 """For each parameter, α in float64, in a shape that broadcasts to the parameter's."""
 
@@ -144,3 +145,34 @@ def _checked_value(pattern: str, value: float | Tensor) -> float | Tensor:
     if not (value.isfinite() & (value > 0)).all():
         raise ValueError(f"{name} must be finite and above 0 in every element.")
     return value.detach().clone()
+
+
+def checked_mean(
+    given: PriorMean, model: nn.Module, known: Mapping[str, str], subset: Names
+) -> dict[str, Tensor] | None:
+    """Copies, by each parameter's first name."""
+    if given is None:
+        return None
+    if isinstance(given, str) and given == "initial":
+        given = {name: model.get_parameter(name) for name in known}
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            'prior_mean must be None, "initial", or tensors by name such as a state_dict, but is '
+            f"{given if isinstance(given, str) else type(given).__name__!r}."
+        )
+    state, wanted, means = model.state_dict(), set(chosen(subset, known)), {}
+    for name, mean in given.items():
+        if name not in state and name not in known:
+            raise ValueError(f"prior_mean names {name!r}, which the model's state_dict lacks.")
+        if known.get(name) not in wanted:
+            continue
+        param = model.get_parameter(name)
+        if not isinstance(mean, Tensor) or mean.shape != param.shape or not all_finite([mean]):
+            found = tuple(mean.shape) if isinstance(mean, Tensor) else type(mean).__name__
+            raise ValueError(
+                f"prior_mean[{name!r}] must be a finite tensor of shape {tuple(param.shape)}, but "
+                f"is {found}. Leave a new layer out, and its mean is zero."
+            )
+        with torch.inference_mode(False):
+            means[known[name]] = mean.detach().to(param.device, copy=True)
+    return means

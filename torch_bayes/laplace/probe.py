@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..data.batches import ONE_GRAPH, Batch
 from ..models.names import layer_of
 from . import fallback
-from .blocks import Block, Jacobian
+from .blocks import SLICE, Block, Jacobian
 from .layers import UnservedLayerError, is_factored
 from .linearisation import Linearisation, Plan, example_size
 from .network import Network
@@ -59,7 +59,7 @@ def make_plan(
             f"The model's outputs do not depend on {', '.join(names[:3])}, or no gradient reaches "
             "there. Choose another subset=, and remove any no_grad or detach from the forward pass."
         )
-    _refuse_low_precision(network, names)
+    _refuse_mixed_types(network, names)
 
     unserved: set[str | None] = set()
     while True:
@@ -173,7 +173,7 @@ def _refuse_coupled_examples(network: Network, inputs: Any) -> None:
         )
 
 
-def _refuse_low_precision(network: Network, names: Sequence[str]) -> None:
+def _refuse_mixed_types(network: Network, names: Sequence[str]) -> None:
     types = {network.parameters[name].dtype for name in names}
     if types not in ({torch.float32}, {torch.float64}):
         raise TypeError(
@@ -221,8 +221,9 @@ def _checked(
     floor = 1e-3 * max(float(grad.norm()) for pair in trace.gradients.values() for grad in pair)
     wrong, head = set[str | None](), None
     for block, jacobian, is_head in zip(served, jacobians, heads, strict=True):
+        units = slice(None, None, 1 + block.size // SLICE)  # Of a huge matrix, some units will do.
         if jacobian.grads.shape[2] != jacobian.positions or not _agree(
-            jacobian.written_out()[:, 0], _expected(block, jacobian, trace), floor
+            jacobian.written_out(units=units)[:, 0], _expected(block, jacobian, trace, units), floor
         ):
             wrong.add(block.layer)
         elif is_head and _agree(jacobian.grads.flatten(), trace.direction.flatten()):
@@ -240,13 +241,13 @@ def _checked(
     ), wrong
 
 
-def _expected(block: Block, jacobian: Jacobian, trace: PlainPass) -> Tensor:
-    rows = []
-    for row in range(2):
-        zeros = {name: jacobian.grads.new_zeros(shape) for name, shape in block.shapes.items()}
-        reached = {name: trace.gradients[name][row] for name in zeros if name in trace.gradients}
-        rows.append(block.join(zeros | reached))
-    return torch.stack(rows)
+def _expected(block: Block, jacobian: Jacobian, trace: PlainPass, units: slice) -> Tensor:
+    def part(name: str, row: int) -> Tensor:
+        zeros = jacobian.grads.new_zeros(()).expand(block.shapes[name])
+        grad = trace.gradients[name][row] if name in trace.gradients else zeros
+        return grad.reshape(block.units, -1)[units]
+
+    return torch.stack([torch.cat([part(n, row) for n in block.shapes], 1) for row in range(2)])
 
 
 def _with_fallback(network: Network, plan: Plan, inputs: Any, trace: PlainPass) -> Plan:

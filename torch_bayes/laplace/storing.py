@@ -14,13 +14,22 @@ from ..models.layers import Layers, check_same_layers, layers_of
 from ..models.wrappers import plain_names
 from ..storage import files
 from . import structures
+from .adjustment import Adjustment
 from .blocks import Block
 from .evidence import Hyperparameters, Tuning
 from .fitting import Fit
 from .linearisation import Plan
+from .links import checked_link
 from .network import Network
 from .prior import PriorPrecision, as_given
 from .symmetry import HiddenLayer, Symmetries
+
+_UNLESS_GIVEN = {
+    "untie": False,
+    "link": "probit",
+    "draws": 256,
+    "adjustment": Adjustment()._asdict(),
+}
 
 
 class FitSettings(NamedTuple):
@@ -34,6 +43,10 @@ class FitSettings(NamedTuple):
     seed: int
     symmetries: Symmetries
     tuning: Tuning | None
+    link: str
+    draws: int
+    adjustment: Adjustment
+    refined: list[structures.Structure] | None
 
 
 def save(
@@ -44,6 +57,13 @@ def save(
         for index, curvature in enumerate(fit.curvatures)
         for name, tensor in curvature.tensors.items()
     }
+    tensors |= {
+        f"refined.{index}.{name}": tensor
+        for index, curvature in enumerate(settings.refined or [])
+        for name, tensor in curvature.tensors.items()
+        if tensor is not fit.curvatures[index].tensors[name]
+    }
+    tensors |= {f"prior_mean.{name}": mean for name, mean in (fit.prior_mean or {}).items()}
     metadata = {
         "settings": _record_of(settings, fit, hyper),
         "model": _description(fit.network),
@@ -68,14 +88,15 @@ def load(
     with files.reading(path, "laplace") as file:
         metadata, tensors = file.metadata, file.tensors()
     with files.parsing(path):
-        saved = metadata["settings"]
+        saved = _UNLESS_GIVEN | metadata["settings"]
+        untie = saved["untie"]
         if saved["std"] is not None and not any(name.startswith(PREFIX) for name in tensors):
             tensors[f"{PREFIX}std"] = torch.tensor(saved["std"], dtype=torch.float64)  # Format 1.
         saved = saved | {"likelihood": str(saved["likelihood"])}
     if likelihood is None and "stands_in" in saved:
         saved |= saved["stands_in"]
     likelihood = restored(saved, tensors, likelihood, path).requires_grad_(False)
-    network = Network(model, likelihood.calling(forward))
+    network = Network(model, likelihood.calling(forward), untie)
     with files.parsing(path):
         settings = _settings_from(saved, tensors, likelihood)
     try:
@@ -87,6 +108,7 @@ def load(
         ) from None
     with files.parsing(path):
         fit = _fit_from(metadata, tensors, network, structure)
+        settings = settings._replace(refined=_refined_from(tensors, fit))
         there = {
             name: {key: own[key] for key in ("shape", "type", "digest")}
             for name, own in metadata["model"].items()
@@ -102,6 +124,12 @@ def load(
 
 def _record_of(settings: FitSettings, fit: Fit, hyper: Hyperparameters) -> dict[str, Any]:
     precision = settings.prior_precision
+    optional = {
+        "untie": fit.network.is_untied,
+        "link": settings.link,
+        "draws": settings.draws,
+        "adjustment": settings.adjustment._asdict(),
+    }
     return {
         **described(settings.likelihood),
         **_stand_in(settings.likelihood),
@@ -113,6 +141,7 @@ def _record_of(settings: FitSettings, fit: Fit, hyper: Hyperparameters) -> dict[
         "seed": settings.seed,
         "hidden_layers": settings.symmetries.to_save(fit.network, fit.plan),
         "tuning": settings.tuning and settings.tuning._asdict(),
+        **{name: value for name, value in optional.items() if value != _UNLESS_GIVEN[name]},
     }
 
 
@@ -142,7 +171,28 @@ def _settings_from(
         saved["seed"],
         Symmetries(layers and [HiddenLayer(*each) for each in layers]),
         saved["tuning"] and Tuning(**saved["tuning"]),
+        checked_link(saved["link"]),
+        int(saved["draws"]),
+        _read(Adjustment, saved["adjustment"]),
+        None,
     )
+
+
+def _under(prefix: str, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    own = (name for name in tensors if name.startswith(prefix))
+    return {name.removeprefix(prefix): tensors[name].to(device, copy=True) for name in own}
+
+
+def _refined_from(tensors: dict[str, Tensor], fit: Fit) -> list[structures.Structure] | None:
+    """The file leaves out what it shares with the plain curvature."""
+    if not any(name.startswith("refined.") for name in tensors):
+        return None
+    return [
+        type(own)(
+            own.blocks, own.tensors | _under(f"refined.{index}.", tensors, fit.network.device)
+        )
+        for index, own in enumerate(fit.curvatures)
+    ]
 
 
 def _fit_from(
@@ -171,6 +221,7 @@ def _fit_from(
         metadata["targets"],
         _read(Fingerprint, metadata["fingerprint"]),
         None if counts is None else torch.tensor(counts, dtype=torch.float64),
+        _under("prior_mean.", tensors, network.device) or None,
     )
 
 

@@ -29,6 +29,28 @@ class OutputHessian:
         """Whether ``diagonal`` and ``rank_one`` say all, in the outputs' own order."""
         return type(self) is OutputHessian and self.axis == -1
 
+    def whole_diagonal(self) -> Tensor:
+        if self.rank_one is None:
+            return self.diagonal
+        return (self.diagonal - self.rank_one.square()).clamp(min=0)
+
+    def mean_blocks(self, count: int) -> Tensor:
+        """The mean Λ, (n, positions, K, K), of ``count`` draws that lie one after the other."""
+        if type(self) is not OutputHessian:
+            units = torch.eye(self.diagonal.shape[-1]).to(self.diagonal)[:, None, None]
+            roots = self.root_times(units.expand(-1, *self.diagonal.shape))
+            return _summed_squares(roots.unflatten(1, (count, -1)).flatten(0, 1)) / count
+        blocks = self.diagonal.unflatten(0, (count, -1)).mean(0).diag_embed()
+        if self.rank_one is None:
+            return blocks
+        return blocks - _summed_squares(self.rank_one.unflatten(0, (count, -1))) / count
+
+    def scaled(self, factor: float) -> "OutputHessian":
+        if type(self) is not OutputHessian:
+            return DenseHessian(factor * self.mean_blocks(1), self.counted, self.axis)
+        rank_one = None if self.rank_one is None else factor**0.5 * self.rank_one
+        return OutputHessian(factor * self.diagonal, self.counted, rank_one, self.axis)
+
     def root_times(self, vectors: Tensor) -> Tensor:
         """S·v for a root S·Sᵀ = Λ, with vectors (c, n, positions, K).
 
@@ -54,8 +76,8 @@ class OutputHessian:
 class DenseHessian(OutputHessian):
     """From ``blocks`` (n, positions, K, K). A negative eigenvalue counts as zero."""
 
-    def __init__(self, blocks: Tensor, counted: Tensor) -> None:
-        super().__init__(blocks.diagonal(dim1=-2, dim2=-1), counted)
+    def __init__(self, blocks: Tensor, counted: Tensor, axis: int = -1) -> None:
+        super().__init__(blocks.diagonal(dim1=-2, dim2=-1), counted, axis=axis)
         values, vectors = torch.linalg.eigh(blocks)
         # The symmetric root, whose column for an output that counts for nothing is zero.
         self._root = vectors * values.clamp(min=0).sqrt().unsqueeze(-2) @ vectors.mT
@@ -75,6 +97,10 @@ class JoinedHessian(OutputHessian):
     def root_times(self, vectors: Tensor) -> Tensor:
         each = vectors.split([part.diagonal.shape[-1] for part in self._parts], -1)
         return torch.cat([p.root_times(v) for p, v in zip(self._parts, each, strict=True)], -1)
+
+
+def _summed_squares(vectors: Tensor) -> Tensor:
+    return torch.einsum("cnpj,cnpk->npjk", vectors, vectors)
 
 
 def by_position(values: Tensor) -> Tensor:

@@ -11,15 +11,19 @@ Groups = str | Mapping[str, Names]
 _SHOWN = 12
 
 
-def aliases(model: nn.Module, also: Container[str] = ()) -> dict[str, str]:
-    """Every name of each trainable parameter, with its first one. Tied weights have several."""
-    first = {
-        id(param): name
-        for name, param in model.named_parameters()
-        if (param.requires_grad and (nn.parameter.is_lazy(param) or param.numel())) or name in also
-    }
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(param)] for name, param in every if id(param) in first}
+def aliases(model: nn.Module, also: Container[str] = (), untie: bool = False) -> dict[str, str]:
+    """Every name of each trainable parameter, with its first one. Tied weights have several.
+
+    With ``untie``, tied weights count as a parameter for each module that holds them.
+    """
+    first: dict[object, str] = {}
+    found = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        key = (model.get_submodule(layer_of(name)), id(param)) if untie else id(param)
+        is_trainable = param.requires_grad and (nn.parameter.is_lazy(param) or param.numel())
+        if is_trainable or name in also or key in first:
+            found[name] = first.setdefault(key, name)
+    return found
 
 
 def as_names(patterns: Names, argument: str) -> str | list[str]:

@@ -137,20 +137,28 @@ class GaussianPrediction(GaussianMixture):
 
 
 class SplitGaussian(GaussianPrediction):
-    """A student's: it knows each output's epistemic variance, but not how the outputs covary."""
+    """It knows each output's epistemic variance, but not how the outputs covary."""
 
-    def __init__(self, mean: Tensor, epistemic_variance: Tensor, noise_variance: Tensor) -> None:
-        super().__init__(mean, epistemic_variance, noise_variance, blocks=None)
+    def __init__(
+        self,
+        mean: Tensor,
+        epistemic_variance: Tensor,
+        noise_variance: Tensor,
+        labelling: Labelling = Prediction.labelling,
+    ) -> None:
+        super().__init__(mean, epistemic_variance, noise_variance, None, None, labelling)
 
     @property
     def covariance(self) -> Tensor:
-        lacks("covariance", "a student treats each input alone. Predict with its teacher")
+        reason = "a student treats each input alone. Predict with its teacher"
+        lacks("covariance", f"{reason}, or give a Laplace approximation joint=True")
 
     sample, log_prob = GaussianMixture.sample, GaussianMixture.log_prob
 
     def joined(self, others: Sequence[Self], joint: bool) -> Prediction:
         each = [(p.mean, p._epistemic_variance, p._noise_variance) for p in (self, *others)]
-        return SplitGaussian(*(concatenate(parts, 0) for parts in zip(*each, strict=True)))
+        mean, epistemic, noise = (concatenate(parts, 0) for parts in zip(*each, strict=True))
+        return SplitGaussian(mean, epistemic, noise, self.labelling)
 
 
 def square_root(covariances: Tensor) -> Tensor:

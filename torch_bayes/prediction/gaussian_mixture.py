@@ -161,7 +161,7 @@ class GaussianMixture(Mixture):
         from .gaussian import SplitGaussian  # It builds on this class.
 
         parts = (self.variance * torch.sigmoid(sign * logits) for sign in (1, -1))
-        return SplitGaussian(self.mean, *parts)
+        return SplitGaussian(self.mean, next(parts), next(parts), self.labelling)
 
     def _draw_means(self) -> Tensor:
         return self.means

@@ -5,5 +5,6 @@ from .diagonal import Diagonal as Diagonal
 from .full import Full as Full
 from .gram import Gram as Gram
 from .kronecker import Kronecker as Kronecker
+from .unitwise import Unitwise as Unitwise
 
 __all__ = ["Account", "BlockPosterior", "Structure", "named"]

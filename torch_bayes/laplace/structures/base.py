@@ -1,8 +1,8 @@
 """What every structure of the curvature offers."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from ..covariances import Spread
 
 COPIES = 3
 """Of a curvature, in memory at once: the sums, their factorisation, and an inverse or workspace."""
+
+Quadratic = Callable[[Sequence[Tensor]], Tensor]
+"""vᵀ·H·v, from a matrix for each block."""
 
 _STRIP = 256
 _BY_NAME: dict[str, type["Structure"]] = {}
@@ -72,6 +75,7 @@ class Structure:
     ``prior`` is each block's α, as ``Block.join`` gives it.
 
     A subclass gives its ``name``, and writes ``layout``, ``add``, ``account`` and ``posterior``.
+    One whose ``tensors`` are not plain sums also writes ``joined`` and ``blended``.
     """
 
     #: What ``structure=`` calls it, and what files hold; then other spellings.
@@ -122,11 +126,12 @@ class Structure:
         sizes = {kind.name: COPIES * kind.stored_bytes(blocks) for kind in fixed}
         names = sorted((n for n in sizes if sizes[n] <= limit), key=lambda name: -sizes[name])
         fitting = " or ".join(f'"{name}" ({sizes[name] / 1e9:.2g} GB)' for name in names)
-        others = f"structure={fitting}, or " if fitting else ""
+        others = [f"structure={fitting}"] if fitting else []
+        others += ['fewer weights, such as subset="last_layer"'] if len(blocks) > 1 else []
         check_fits(
             needed,
             f'structure="{cls.name}" for {sum(block.size for block in blocks):,} weights',
-            f'Use {others}fewer weights, such as subset="last_layer".',
+            f"Use {', or '.join(others) or 'a smaller subset'}.",
             device,
         )
 
@@ -168,6 +173,28 @@ class Structure:
 
     def finish(self) -> None:
         """Called when all the data are in."""
+
+    def joined(self, other: Self, share: float) -> Self:
+        """That of both sets of data, of whose targets ``other`` has this share."""
+        sums = {name: own + other.tensors[name] for name, own in self.tensors.items()}
+        return type(self)(self.blocks, sums)
+
+    def emptied(self) -> Self:
+        """One in which to sum the same data under another Λ. It may keep what Λ does not touch."""
+        return type(self)(self.blocks, {n: torch.zeros_like(t) for n, t in self.tensors.items()})
+
+    def blended(self, other: Self, scale: float) -> Self:
+        """The mean of H and ``scale`` times that of ``other``, which came from ``emptied``."""
+        means = {n: own.add(other.tensors[n], alpha=scale) / 2 for n, own in self.tensors.items()}
+        return type(self)(self.blocks, means)
+
+    @classmethod
+    def cube(cls, blocks: Sequence[Block]) -> float:
+        """Σ n³ over the matrices that it must decompose once, for an estimate of the time."""
+        return 0
+
+    def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:
+        raise NotImplementedError(f'structure="{self.name}" offers no penalty.')
 
     def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
         """Without ``by_input``, only each parameter's total of ``gammas`` need be right."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...likelihoods.hessians import OutputHessian
 from ..blocks import Block, Jacobian
-from .base import Account, Structure, weighted_parts
+from .base import Account, Quadratic, Structure, weighted_parts
 from .factorised import Factorised
 
 
@@ -28,10 +28,12 @@ class Diagonal(Structure):
                 total[units] += jacobian.written_out(rows, units).square_().sum((0, 1))
 
     def add_head(self, inputs: Tensor, hessian: OutputHessian, part: int) -> None:
-        diagonal, rank_one = hessian.diagonal, hessian.rank_one
-        diagonal = diagonal if rank_one is None else (diagonal - rank_one.square()).clamp(min=0)
         squares = inputs.flatten(0, 1).double().square()
-        self.tensors["diagonal"][part].addmm_(diagonal.flatten(0, 1).T, squares)
+        self.tensors["diagonal"][part].addmm_(hessian.whole_diagonal().flatten(0, 1).T, squares)
+
+    def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:
+        diagonal = weighted_parts(self.tensors["diagonal"], scales).to(dtype)
+        return lambda matrices: (diagonal * matrices[0].square()).sum()
 
     def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
         parts = self.tensors["diagonal"]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...likelihoods.hessians import OutputHessian
 from ..blocks import SLICE, Block, Jacobian
 from ..covariances import BlockSpread
-from .base import Account, Structure, add_gram, mirror, weighted_parts
+from .base import Account, Quadratic, Structure, add_gram, mirror, weighted_parts
 from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
 
 
@@ -75,6 +75,19 @@ class Full(Structure):
 
     def finish(self) -> None:
         mirror(self.tensors["matrix"])
+
+    @classmethod
+    def cube(cls, blocks: Sequence[Block]) -> float:
+        return sum(block.size for block in blocks) ** 3 / 8  # Cholesky's is that much quicker.
+
+    def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:
+        matrix = weighted_parts(self.tensors["matrix"], scales)  # Rounded, it could be indefinite.
+
+        def value(matrices: Sequence[Tensor]) -> Tensor:
+            vector = as_vector(matrices, self.blocks).double()
+            return (vector @ matrix @ vector).to(dtype)
+
+        return value
 
     def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
         posterior = self.posterior(prior, scales, torch.float64)

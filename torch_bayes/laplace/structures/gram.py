@@ -5,14 +5,17 @@ by the determinant lemma and Woodbury's identity.
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...checks import all_finite, check_fits
 from ..blocks import Block, Jacobian
-from .base import COPIES, Account, Structure
+from .base import COPIES, Account, Quadratic, Structure
 from .correlated import Correlated, as_matrices, as_vector, factorise, flat_rows
+
+_ROUNDING = 1e-14  # Of an eigenvalue, as a share of the largest.
 
 
 class LowRank(Correlated):
@@ -38,18 +41,15 @@ class Gram(Structure):
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
         super().__init__(blocks, tensors)
         self._pending: list[tuple[Tensor, int]] = []
-        self._bytes = 0
+        self._count = 0
 
     @staticmethod
     def layout(blocks: Sequence[Block], parts: int) -> dict[str, tuple[int, ...]]:
         return {"rows": (0, sum(block.size for block in blocks)), "parts": (0, parts)}
 
     def add(self, jacobians: Sequence[Jacobian], part: int) -> None:
-        size, device = self.tensors["rows"].shape[1], self.tensors["rows"].device
-        count = self._bytes // (8 * size) + jacobians[0].grads.shape[:2].numel()
-        self._bytes = 8 * count * size
-        what, fix = f'structure="gram" for {count:,} targets', 'Use "kron", or mc_samples=1.'
-        check_fits(COPIES * (self._bytes + 8 * count**2), what, fix, device)
+        self._count += jacobians[0].grads.shape[:2].numel()
+        self._check_room(self._count)
         self._pending += [(rows.flatten(0, 1), part) for rows in flat_rows(jacobians)]
 
     def is_finite(self) -> bool:
@@ -61,6 +61,26 @@ class Gram(Structure):
         self.tensors["parts"] = torch.cat([self.tensors["parts"], *parts])
         self.tensors["rows"] = torch.cat([self.tensors["rows"], *(r for r, _ in self._pending)])
         self._pending = []
+
+    def joined(self, other: Self, share: float) -> Self:
+        self._check_room(len(self.tensors["rows"]) + len(other.tensors["rows"]))
+        both = {name: torch.cat([own, other.tensors[name]]) for name, own in self.tensors.items()}
+        return type(self)(self.blocks, both)
+
+    def emptied(self) -> Self:
+        return type(self)(self.blocks, {name: own[:0] for name, own in self.tensors.items()})
+
+    def blended(self, other: Self, scale: float) -> Self:
+        """Both have their rows in the span of the same Jacobians, so half of them can go."""
+        self._check_room(len(self.tensors["rows"]) + len(other.tensors["rows"]))
+        rows = torch.cat([self.tensors["rows"], other.tensors["rows"] * scale**0.5]) * 0.5**0.5
+        values, vectors = torch.linalg.eigh(rows @ rows.T)
+        rows = vectors[:, values > _ROUNDING * values[-1]].T @ rows
+        return type(self)(self.blocks, {"rows": rows, "parts": rows.new_ones(len(rows), 1)})
+
+    def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:
+        rows = (self.tensors["rows"] * (self.tensors["parts"] @ scales.sqrt())[:, None]).to(dtype)
+        return lambda matrices: (rows @ as_vector(matrices, self.blocks)).square().sum()
 
     def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
         posterior = self.posterior(prior, scales, torch.float64)
@@ -82,3 +102,8 @@ class Gram(Structure):
 
     def diagonal(self) -> Tensor:
         return self.tensors["rows"].square().sum(0)
+
+    def _check_room(self, count: int) -> None:
+        size, device = self.tensors["rows"].shape[1], self.tensors["rows"].device
+        what, fix = f'structure="gram" for {count:,} targets', 'Use "kron", or mc_samples=1.'
+        check_fits(COPIES * 8 * count * (size + count), what, fix, device)

@@ -9,13 +9,14 @@ convolution layers".
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from ...likelihoods.hessians import OutputHessian
-from ..blocks import Block, Jacobian
-from .base import Account, Structure, add_gram, mirror, weighted_parts
+from ..blocks import SLICE, Block, Jacobian
+from .base import Account, Quadratic, Structure, add_gram, mirror, weighted_parts
 from .diagonal import Diagonal
 from .factorised import Factorised
 from .stand_ins import warn_of_diagonals
@@ -28,7 +29,7 @@ class Kronecker(Structure):
 
     def __init__(self, blocks: Sequence[Block], tensors: dict[str, Tensor]) -> None:
         super().__init__(blocks, tensors)
-        self._rows = 0
+        self._rows, self._keeps_inputs = 0, False
         self._units: tuple[Tensor, Tensor, Tensor | None] | None = None
 
     @classmethod
@@ -41,7 +42,7 @@ class Kronecker(Structure):
             if ((alphas := block.join(precisions)) != alphas[0]).any():
                 raise ValueError(
                     f"The prior precision of layer {block.layer!r} differs between its output "
-                    'units, which structure="kron" cannot hold. Use "diag" or "full".'
+                    f'units, which structure="{cls.name}" cannot hold. Use "diag" or "full".'
                 )
 
     @classmethod
@@ -64,8 +65,10 @@ class Kronecker(Structure):
         if hessian.rank_one is not None:
             add_gram(total, hessian.rank_one.flatten(0, 1), sign=-1)
 
-    def wanted_inputs(self, jacobians: Sequence[Jacobian], counted: Tensor) -> Tensor:
+    def wanted_inputs(self, jacobians: Sequence[Jacobian], counted: Tensor) -> Tensor | None:
         """Padding, and other tokens that no output depends on, must not dilute A's mean."""
+        if self._keeps_inputs:
+            return None
         [jacobian], shapes = jacobians, self.blocks[0].shapes.values()
         is_convolution = any(len(shape) > 2 for shape in shapes)
         if jacobian.positions <= 1 or is_convolution:
@@ -73,46 +76,93 @@ class Kronecker(Structure):
         return jacobian.grads.any(3).any(0)
 
     def add_inputs(self, inputs: Tensor) -> None:
-        for rows in inputs.split(4096):
+        for rows in () if self._keeps_inputs else inputs.split(4096):
             add_gram(self.tensors["inputs"], rows)
         self._rows += len(inputs)
 
     def finish(self) -> None:
-        mirror(self.tensors["units"])
-        mirror(factor := self.tensors["inputs"].div_(max(self._rows, 1)))
-        self.tensors["spectrum"], basis = _eigen(factor)
-        self.tensors["inputs"] = factor.zero_().fill_diagonal_(1) if basis is None else basis
+        self._finish_units()
+        if not self._keeps_inputs:
+            mirror(factor := self.tensors["inputs"].div_(max(self._rows, 1)))
+            self.tensors |= _decomposed(factor)
+
+    def joined(self, other: Self, share: float) -> Self:
+        inputs = _decomposed(self._input_factor().lerp_(other._input_factor(), share))
+        units = self.tensors["units"] + other.tensors["units"]
+        return type(self)(self.blocks, inputs | {"units": units})
+
+    def emptied(self) -> Self:
+        other = self._with_units(torch.zeros_like(self.tensors["units"]))
+        other._keeps_inputs = True
+        return other
+
+    def blended(self, other: Self, scale: float) -> Self:
+        return self._with_units(self.tensors["units"].add(other.tensors["units"], alpha=scale) / 2)
+
+    @classmethod
+    def cube(cls, blocks: Sequence[Block]) -> float:
+        layouts = (cls.layout([block], 1) for block in blocks if _has_factors(block))
+        return sum(own["inputs"][0] ** 3 + sum(own["units"][2:]) ** 3 for own in layouts)
+
+    def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:
+        spectrum, basis = self._unit_eigen(scales)
+        stds = spectrum.sqrt().unsqueeze(1).to(dtype)
+        left = None if basis is None else basis.T.to(dtype)
+        right = (self.tensors["inputs"] * self.tensors["spectrum"].sqrt()).to(dtype)
+
+        def value(matrices: Sequence[Tensor]) -> Tensor:
+            half = matrices[0] @ right
+            return (stds * (half if left is None else left @ half)).square().sum()
+
+        return value
 
     def account(self, prior: Sequence[Tensor], scales: Tensor, by_input: bool) -> Account:
         alphas = prior[0][0]
         unit_spectrum, unit_basis = self._unit_eigen(scales)
+        strips = unit_spectrum.split(max(1, SLICE // 8 // len(alphas)))  # These stay in cache.
+        basis = None
         if self.blocks[0].has_bias and _all_equal(alphas[:-1]) and not by_input:
-            log_determinant, gammas, traces = self._with_own_bias_prior(alphas, unit_spectrum)
+            each = [self._with_own_bias_prior(alphas, strip) for strip in strips]
         else:
             spectrum, basis = self._whitened_input_eigen(alphas)
-            products = torch.outer(unit_spectrum, spectrum)
-            log_determinant, shrunk = products.log1p().sum(), spectrum / (products + 1)
-            gammas, traces = unit_spectrum @ shrunk, shrunk.sum(1)
-            if basis is not None and (by_input or self.blocks[0].has_bias):
-                gammas = basis.square() @ gammas
+            each = [_in_eigenbases(strip, spectrum) for strip in strips]
+        log_determinants, gammas_by_strip, traces = zip(*each, strict=True)
+        gammas = torch.stack(gammas_by_strip).sum(0)
+        if basis is not None and (by_input or self.blocks[0].has_bias):
+            gammas = basis.square() @ gammas
         # γ of a part is Σₖ (its Rayleigh quotient in unit direction k)·tracesₖ.
         quotients = unit_spectrum.unsqueeze(0)
-        if len(parts := self.tensors["units"]) > 1:
-            turned = parts if unit_basis is None else unit_basis.T @ parts @ unit_basis
-            quotients = scales.unsqueeze(1) * turned.diagonal(dim1=1, dim2=2)
-        return Account(log_determinant, [gammas.unsqueeze(0)], quotients @ traces)
+        if len(self.tensors["units"]) > 1:
+            quotients = scales.unsqueeze(1) * self._unit_diagonals(unit_basis)
+        total = torch.stack(log_determinants).sum()
+        return Account(total, [gammas.unsqueeze(0)], quotients @ torch.cat(traces))
 
     def posterior(self, prior: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Factorised:
         alphas = prior[0][0]
         unit_spectrum, unit_basis = self._unit_eigen(scales)
         spectrum, basis = self._whitened_input_eigen(alphas)
-        variances = torch.outer(unit_spectrum, spectrum).add_(1).reciprocal_()
-        if basis is None or _all_equal(alphas):
-            variances /= alphas
-        else:
-            basis = basis * alphas.rsqrt().unsqueeze(1)
+        if basis is not None and not _all_equal(alphas):
+            basis, alphas = basis * alphas.rsqrt().unsqueeze(1), torch.ones_like(alphas)
+        variances = spectrum.new_empty(len(unit_spectrum), len(spectrum), dtype=dtype)
+        step = max(1, SLICE // len(spectrum))
+        for rows, strip in zip(variances.split(step), unit_spectrum.split(step), strict=True):
+            rows.copy_(torch.outer(strip, spectrum).add_(1).reciprocal_().div_(alphas))
         bases = (None if each is None else each.to(dtype) for each in (unit_basis, basis))
-        return Factorised(variances.to(dtype), *bases)
+        return Factorised(variances, *bases)
+
+    def _finish_units(self) -> None:
+        mirror(self.tensors["units"])
+
+    def _with_units(self, units: Tensor) -> Self:
+        return type(self)(self.blocks, self.tensors | {"units": units})
+
+    def _input_factor(self) -> Tensor:
+        return self.tensors["inputs"] * self.tensors["spectrum"] @ self.tensors["inputs"].T
+
+    def _unit_diagonals(self, basis: Tensor | None) -> Tensor:
+        """Of each part of G, in that basis."""
+        parts = self.tensors["units"]
+        return (parts if basis is None else basis.T @ parts @ basis).diagonal(dim1=1, dim2=2)
 
     def _unit_eigen(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
         """G's eigenvalues and eigenvectors. A common change of the scales keeps the latter."""
@@ -154,6 +204,18 @@ class Kronecker(Structure):
         gammas = ((unit_spectrum @ traces - of_bias) / max(len(alphas) - 1, 1)).repeat(len(alphas))
         gammas[-1] = of_bias
         return log_determinant, gammas, traces
+
+
+def _in_eigenbases(unit_spectrum: Tensor, spectrum: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    products = torch.outer(unit_spectrum, spectrum)
+    log_determinant, shrunk = products.log1p().sum(), spectrum / (products + 1)
+    return log_determinant, unit_spectrum @ shrunk, shrunk.sum(1)
+
+
+def _decomposed(factor: Tensor) -> dict[str, Tensor]:
+    spectrum, basis = _eigen(factor)
+    basis = factor.zero_().fill_diagonal_(1) if basis is None else basis
+    return {"inputs": basis, "spectrum": spectrum}
 
 
 def _has_factors(block: Block) -> bool:

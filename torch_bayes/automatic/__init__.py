@@ -1,0 +1,5 @@
+"""Calls that make every decision for the user, from the library's public parts."""
+
+from .laplace import fit_laplace
+
+__all__ = ["fit_laplace"]
