@@ -33,6 +33,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/laplace_speed.py
 	$(BIN)/python benchmarks/laplace_memory.py
+	$(BIN)/python benchmarks/laplace_outputs.py
 	$(BIN)/python benchmarks/hmc_speed.py
 	$(BIN)/python benchmarks/hmc_memory.py
 	$(BIN)/python benchmarks/hmc_chains.py

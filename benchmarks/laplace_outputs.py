@@ -1,4 +1,4 @@
-"""What Laplace's predictions cost where the outputs are many, in plain forward passes and in memory.
+"""What Laplace's predictions cost where the outputs are many, in forward passes and in memory.
 
 The last layers have random weights and inputs. Each runs in a process of its own, whose peak memory
 beyond the model's is reported. distilgpt2 is read from the Hugging Face hub.

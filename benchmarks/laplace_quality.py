@@ -43,7 +43,9 @@ def entropy(log_probs: Tensor) -> Tensor:
 
 def peers(model: nn.Module, train: networks.Batches) -> Callable[[Tensor], Tensor]:
     """On the last layer's inputs, which gives the same result sooner."""
-    own = peer.Laplace(nn.Sequential(copy.deepcopy(last_layer(model))), "classification")
+    own = peer.Laplace(
+        nn.Sequential(nn.Identity(), copy.deepcopy(last_layer(model))), "classification"
+    )
     own.fit(DataLoader(TensorDataset(features_and_logits(model, train)[0], labels(train)), 500))
     own.optimize_prior_precision(pred_type="glm")
     return lambda features: torch.cat([own(rows) for rows in features.split(200)]).log()

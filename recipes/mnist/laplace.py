@@ -1,7 +1,8 @@
 """Wraps a trained MNIST network: log-likelihood, calibration and detection of Fashion-MNIST.
 
-Each method is scored with the prior that the evidence chooses, and with that prior strengthened by
-the factor that does best on a twelfth of the training images, which are held out for it.
+Each method is tb.fit_laplace, with its own choices or with a given structure and subset. It is
+scored without validation data, and again with a twelfth of the training images, which are held
+out for that and for temperature scaling.
 
 Daxberger, Kristiadi, Immer, Eschenhagen, Bauer and Hennig (2021), "Laplace redux".
 """
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm, trange
+from tqdm.auto import trange
 
 import torch_bayes as tb
 
@@ -25,16 +26,16 @@ from ..common.scores import class_scores
 from .data import read_with_fashion
 from .network import LIKELIHOOD, plain_network
 
-METHODS = {
-    "kron": ("kron", "all"),
-    "diag": ("diag", "all"),
-    "last_layer_full": ("full", "last_layer"),
-    "last_layer_kron": ("kron", "last_layer"),
-    "last_layer_diag": ("diag", "last_layer"),
+METHODS: dict[str, dict[str, Any]] = {
+    "auto": {},
+    "kron": {"structure": "kron", "subset": "all", "mc_samples": 1},
+    "diag": {"structure": "diag", "subset": "all", "mc_samples": 1},
+    "last_layer_full": {"structure": "full", "subset": "last_layer"},
+    "last_layer_kron": {"structure": "kron", "subset": "last_layer"},
+    "last_layer_diag": {"structure": "diag", "subset": "last_layer"},
 }
 PLOTS = ("reliability.png", "entropy.png")
 _BATCH, _WEIGHT_DECAY = 100, 1e-5
-_FACTORS = (1, 3, 10, 30, 100, 1000)
 _LEAST_IN_A_BIN = 5
 
 Predictions = dict[str, list[tb.Prediction]]
@@ -52,8 +53,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--download", action="store_true", help="fetch both to --data (default: data) if missing")
     add("--epochs", type=number(int, 1), default=20, help="of training (default: 20)")
-    add_methods(parser, METHODS, "all")
-    add("--link", choices=("probit", "monte_carlo"), default="probit", help="(default: probit)")
+    add_methods(parser, METHODS, "auto,kron")
+    add("--link", choices=("probit", "monte_carlo"), help="(default: monte_carlo)")
     add_device(parser)
     add("--validate", action="store_true", help="score on the last sixth of the training images")
 
@@ -73,30 +74,35 @@ def run(flags: dict[str, Any]) -> None:
     model = trained_network(train, flags["epochs"])
 
     predictions = {"network": [tb.predict(model, x, LIKELIHOOD) for x in inputs]}
-    rescaled: Predictions = {}
+    validated = {"network": temperature_scaled(model, held_out, inputs)}
     results: dict[str, Any] = {"network": scores(predictions["network"], test.labels)}
-    print(f"\n{'':18}{'error':>7}{'log-likelihood':>16}{'calibration':>13}{'AUROC':>7}{'by MI':>7}")
-    print(_row("network", results["network"]), flush=True)
+    results["temperature_scaling"] = scores(validated["network"], test.labels)
+    lines = [_row(name.replace("_", " "), own) for name, own in results.items()]
     for name in flags["methods"]:
-        structure, subset = METHODS[name]
+        options = METHODS[name] | ({"link": flags["link"]} if flags["link"] else {})
         start = time.perf_counter()
-        laplace = tb.Laplace(model, LIKELIHOOD, structure=structure, subset=subset).fit(train)
-        tuning = laplace.optimize_hyperparameters(groups="layer", tolerance=1e-3)
-        seconds = time.perf_counter() - start
-        predictions[name] = [laplace.predict(x, link=flags["link"]) for x in inputs]
+        laplace = tb.fit_laplace(model, LIKELIHOOD, train, **options)
+        seconds, tuning = time.perf_counter() - start, laplace.tuning
+        assert tuning is not None
+        predictions[name] = [laplace.predict(x) for x in inputs]
         results[name] = scores(predictions[name], test.labels) | {
             "log_evidence": tuning.log_evidence,
             "effective_parameters": sum(tuning.effective_parameters.values()),
             "prior_precision": tuning.prior_precision,
+            "adjustment": laplace.adjustment._asdict(),
             "fit_seconds": seconds,
         }
-        factor = strengthen_prior(laplace, held_out, flags["link"])
-        rescaled[name] = [laplace.predict(x, link=flags["link"]) for x in inputs]
-        results[name]["rescaled"] = scores(rescaled[name], test.labels) | {"factor": factor}
-        print(_row(name, results[name]))
-        print(_row(f"  α × {factor}", results[name]["rescaled"]), flush=True)
+        adjustment = laplace.calibrate(held_out).adjustment
+        validated[name] = [laplace.predict(x) for x in inputs]
+        results[name]["rescaled"] = scores(validated[name], test.labels) | {
+            "factor": adjustment.prior / adjustment.variance,
+            "adjustment": adjustment._asdict(),
+        }
+        lines += [_row(name, results[name]), _row("  with validation", results[name]["rescaled"])]
+    print(f"\n{'':20}{'error':>7}{'log-likelihood':>16}{'calibration':>13}{'AUROC':>7}{'by MI':>7}")
+    print(*lines, sep="\n")
 
-    figures = _reliability(predictions, rescaled, test.labels), _entropies(predictions | rescaled)
+    figures = _reliability(predictions, validated, test.labels), _uncertainties(predictions)
     for name, figure in zip(PLOTS, figures, strict=True):
         out.write(name, png(figure))
     sizes = {"num_train": len(train.labels), "num_test": len(test.labels)}
@@ -126,22 +132,13 @@ def trained_network(train: Digits, epochs: int) -> nn.Module:
     return model
 
 
-def strengthen_prior(laplace: tb.Laplace, held_out: Digits, link: str) -> int:
-    """Multiply every α by the factor with the best held-out log-likelihood, and return that."""
-    tuned = laplace.prior_precision
-
-    def log_likelihood(factor: int) -> float:
-        laplace.prior_precision = {name: factor * alpha for name, alpha in tuned.items()}
-        return (
-            laplace.predict(held_out.images, link=link, draws=32)
-            .log_prob(held_out.labels)
-            .mean()
-            .item()
-        )
-
-    best = max(tqdm(_FACTORS, "rescaling α", disable=None, leave=False), key=log_likelihood)
-    laplace.prior_precision = {name: best * alpha for name, alpha in tuned.items()}
-    return best
+@torch.no_grad()
+def temperature_scaled(
+    model: nn.Module, held_out: Digits, inputs: list[Tensor]
+) -> list[tb.Prediction]:
+    logits, factors = model(held_out.images), torch.logspace(-1, 0.7, 200).tolist()
+    best = min(factors, key=lambda factor: LIKELIHOOD.loss(factor * logits, held_out.labels).item())
+    return [LIKELIHOOD.predictive(best * model(x)) for x in inputs]
 
 
 def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, float | None]:
@@ -162,7 +159,7 @@ def scores(predictions: list[tb.Prediction], labels: Tensor) -> dict[str, float 
 def _row(name: str, result: dict[str, Any]) -> str:
     areas = (result[f"auroc_{kind}"] for kind in ("entropy", "mutual_information"))
     return (
-        f"{name:18}{result['error_percent']:6.2f}%{result['log_likelihood']:16.4f}"
+        f"{name:20}{result['error_percent']:6.2f}%{result['log_likelihood']:16.4f}"
         f"{result['calibration_error_percent']:12.2f}%"
         + "".join("-".rjust(7) if area is None else f"{area:7.3f}" for area in areas)
     )
@@ -178,16 +175,16 @@ def _panels(count: int, title: str) -> tuple[Any, Any]:
     return figure, panels[:count]
 
 
-def _reliability(predictions: Predictions, rescaled: Predictions, labels: Tensor) -> Any:
+def _reliability(predictions: Predictions, validated: Predictions, labels: Tensor) -> Any:
     figure, panels = _panels(
         len(predictions), "Above the diagonal is too unsure, and below too sure"
     )
     for axes, name in zip(panels, predictions, strict=True):
         axes.plot([0, 1], [0, 1], "k--", linewidth=0.8)
-        series = [("the evidence's α", predictions, BLUE), ("α rescaled", rescaled, GREEN)]
-        for label, source, colour in (
-            series if name in rescaled else [("as trained", predictions, GREY)]
-        ):
+        series = [("no validation", predictions, BLUE), ("with validation", validated, GREEN)]
+        if name == "network":
+            series = [("as trained", predictions, GREY), ("temperature scaling", validated, GREEN)]
+        for label, source, colour in series:
             bins = tb.calibration(source[name][0], labels)
             confidence, accuracy, _ = (each[bins.size >= _LEAST_IN_A_BIN] for each in bins)
             label = f"{label}: {bins.error:.1%} off"
@@ -200,16 +197,18 @@ def _reliability(predictions: Predictions, rescaled: Predictions, labels: Tensor
     return figure
 
 
-def _entropies(predictions: Predictions) -> Any:
-    figure, panels = _panels(
-        len(predictions), "Uncertainty on digits and on clothes, with α rescaled"
-    )
-    edges = torch.linspace(0, 2.31, 34).tolist()
+def _uncertainties(predictions: Predictions) -> Any:
+    figure, panels = _panels(len(predictions), "Uncertainty on digits and on clothes")
+    edges = torch.logspace(-8, 0.4, 34).tolist()
     for axes, (name, own) in zip(panels, predictions.items(), strict=True):
+        kind = "entropy" if name == "network" else "mutual_information"
         for prediction, label, colour in zip(
             own, ("MNIST", "Fashion-MNIST"), (BLUE, ORANGE), strict=False
         ):
-            axes.hist(prediction.entropy.cpu().numpy(), edges, color=colour, alpha=0.6, label=label)
-        axes.set(title=name, xlabel="entropy (nats)", ylabel="images", yscale="log")
+            values = getattr(prediction, kind).clamp(min=1.01 * edges[0]).cpu().numpy()
+            axes.hist(values, edges, color=colour, alpha=0.6, label=label)
+        axes.set(
+            title=name, xlabel=f"{kind.replace('_', ' ')} (nats)", ylabel="images", xscale="log"
+        )
     panels[0].legend()
     return figure

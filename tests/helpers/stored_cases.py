@@ -95,6 +95,16 @@ def laplace_file(structure, path):
     return report_on(laplace.predict(X)) | {"evidence": torch.as_tensor(laplace.log_evidence())}
 
 
+def adjusted_laplace_file(path):
+    """With all that a Laplace file may hold besides."""
+    if path.exists():
+        return report_on(tb.Laplace.load(path, network(outputs=2)).predict(X))
+    options = {"structure": "unitwise", "prior_mean": {"0.bias": network()[0].bias + 1}}
+    laplace = tb.Laplace(network(outputs=2), tb.HeteroscedasticGaussian(), draws=8, **options)
+    laplace.fit((X, Y)).refine((X, Y)).calibrate((-X, Y)).save(path)
+    return report_on(laplace.predict(X))
+
+
 def process_file(path):
     if path.exists():
         return report_on(tb.InfiniteNetwork.load(path, network()).predict(X))
@@ -165,6 +175,7 @@ def distiller_checkpoint(path):
 CASES = {
     "samples.safetensors": samples_file,
     "distiller.safetensors": distiller_checkpoint,
+    "laplace_adjusted.safetensors": adjusted_laplace_file,
     "process.safetensors": process_file,
     "student.safetensors": student_file,
     **{f"run_{k.__name__}": functools.partial(run_directory, k) for k in (tb.SGHMC, tb.HMC)},

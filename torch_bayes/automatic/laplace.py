@@ -15,7 +15,7 @@ from ..laplace.examples import READ_AGAIN, SAME_DATA, checked_validation
 from ..laplace.fitting import peek
 from ..likelihoods import Likelihood
 from ..progress import say
-from .laplace_choice import Sizes, choose
+from .laplace_choice import Sizes, choose, has_classes
 
 _TOLERANCE, _MOST_ITERATIONS = 0.01, 50
 _EXACT_ROUNDS = 6
@@ -37,8 +37,8 @@ def fit_laplace(
         outputs ~ N(c·f(x, w), s·J·A⁻¹·Jᵀ)
 
     It covers all the weights of a small network exactly, and the last layer or the adapters of a
-    large one. Then it calls ``fit``, ``optimize_hyperparameters``, ``refine`` and ``calibrate``. A
-    classifier keeps its labels. Its ``mutual_information`` is the best sign of an unfamiliar input.
+    large one. Then it calls ``fit``, ``optimize_hyperparameters``, for classes ``refine``, and
+    ``calibrate``. A prediction's ``mutual_information`` is the best sign of an unfamiliar input.
 
     Args:
         model: The trained network. It is not changed.
@@ -83,7 +83,8 @@ def fit_laplace(
                 tolerance=_TOLERANCE,
                 max_iterations=_MOST_ITERATIONS,
             )
-    laplace.refine(data, rounds=_EXACT_ROUNDS if is_exact else 3, tune_prior=tunes_prior)
+    if has_classes(likelihood):
+        laplace.refine(data, rounds=_EXACT_ROUNDS if is_exact else 3, tune_prior=tunes_prior)
     if likelihood.squashing and tunes_prior and chosen["subset"] == "last_layer":
         _weaken_prior(laplace, examples)
     # For an exact posterior over all of a classifier's weights, the variational step does better.

@@ -73,7 +73,7 @@ def choose(sizes: Sizes, likelihood: Likelihood, given: dict[str, Any]) -> dict[
     is_small = _exact_structure(sizes, sizes.weights, likelihood) is not None
     # A last layer alone cannot tell how far a regression has overfitted.
     is_plain_regression = (
-        not likelihood.squashing
+        not has_classes(likelihood)
         and sizes.is_dense
         and sizes.outputs == sizes.units <= _MOST_EXACT_OUTPUTS
         and sizes.weights <= _MOST_WEIGHTS_OF_A_WHOLE_REGRESSION
@@ -102,9 +102,14 @@ def choose(sizes: Sizes, likelihood: Likelihood, given: dict[str, Any]) -> dict[
     return chosen | given
 
 
+def has_classes(likelihood: Likelihood) -> bool:
+    """In any of its heads."""
+    return any(getattr(part, "squashing", None) for part in likelihood.modules())
+
+
 def _exact_structure(sizes: Sizes, weights: int, likelihood: Likelihood) -> str | None:
     """One, if it is quick. Kronecker factors overstate the noise, and miss bare parameters."""
-    rows, passes = sizes.examples * sizes.outputs, 1 if likelihood.offers("residuals") else 4
+    rows, passes = sizes.examples * sizes.outputs, 4 if has_classes(likelihood) else 1
     if sizes.outputs > _MOST_EXACT_OUTPUTS:
         return None
     if rows < weights:

@@ -23,15 +23,17 @@ SAME_DATA = (
 )
 _LEAST_ROWS, _CLASSES = 8, 10_000
 _LABELS_TO_REFINE, _LABELS_TO_CALIBRATE, _LABELS_THAT_ARE_CHEAP = 2000, 4000, 20_000
-_MOST_CHEAP_OUTPUTS = 128
+_MOST_CHEAP_OUTPUTS, _CHEAP_PRODUCTS = 128, 10**9
 
 
 def for_refinement(
     fit: Fit, likelihood: Likelihood, data: Any, rows: int | None, seed: int
 ) -> list[Batch]:
-    if rows is None and fit.curvatures[0].is_exact:
-        rows = fit.fingerprint.examples
-    rows = _rows(fit, rows, _LABELS_TO_REFINE)
+    least = 0
+    if rows is None and (curvature := fit.curvatures[0]).is_exact:
+        affordable = _CHEAP_PRODUCTS // (fit.plan.output_size * fit.plan.size**2)
+        least = fit.fingerprint.examples if curvature.grows_with_data else affordable
+    rows = max(least, _rows(fit, rows, _LABELS_TO_REFINE))
     share = rows / (count_examples(data) or fit.fingerprint.examples)
     return list(regrouped(thinned(_checked(fit, likelihood, data), share, seed)))
 

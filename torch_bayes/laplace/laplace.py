@@ -150,8 +150,8 @@ class Laplace(Approximation):
         Args:
             data: The training set, or a random part of it. It is read once.
             rounds: Three do for a large network, and ten settle a small one.
-            rows: The most examples to use. None is all for an exact structure, and else enough
-                for 2,000 labels.
+            rows: The most examples to use. None is enough for 2,000 labels, or more for a small
+                exact structure.
             tune_prior: Whether to tune one factor on every α as it goes.
 
         Example:

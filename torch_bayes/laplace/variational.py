@@ -155,7 +155,8 @@ class Refinement:
         """Of draws for each example."""
         examples = sum(batch.size() for batch in self.examples)
         labels = examples * max(1.0, self.fit.targets / self.fit.fingerprint.examples)
-        if self._classes > _MOST_CLASSES_WRITTEN_OUT and self.likelihood.squashing:
+        # Classes alone have a Λ that is both quick to find and set by rare draws.
+        if not self.likelihood.squashing or self._classes > _MOST_CLASSES_WRITTEN_OUT:
             return 2
         most = 8 if self.link == "marginal" or self._sums_each_draw() else 256
         return min(most, max(2, round(_DRAWN_POSITIONS / 2 / labels)))

@@ -23,7 +23,7 @@ def fashion(data, idx_files):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.chaotic
 def test_laplace_scores_each_method_before_and_after(data, fashion, tmp_path, capsys, device):
-    methods = ["kron", "last_layer_diag"]
+    methods = ["auto", "kron", "last_layer_diag"]
     flags = ["--data", data, "--methods", ",".join(methods), "--device", device]
     results, printed = (
         run_recipe("laplace", tmp_path / "out", *flags, plots=2),
@@ -34,7 +34,8 @@ def test_laplace_scores_each_method_before_and_after(data, fashion, tmp_path, ca
         assert results[name]["error_percent"] == 0
         assert results[name]["auroc_entropy"] > 0.95
         assert f"{results[name]['log_likelihood']:.4f}" in printed
-    assert results["kron"]["rescaled"]["log_likelihood"] > results["kron"]["log_likelihood"]
+    assert all(results[name]["rescaled"]["log_likelihood"] > -0.05 for name in methods)
+    assert results["auto"]["auroc_mutual_information"] > 0.95
     assert list(results["kron"]["prior_precision"]) == ["0", "2", "4"]
     assert list(results["last_layer_diag"]["prior_precision"]) == ["4"]
 
