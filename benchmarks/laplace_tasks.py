@@ -1,4 +1,4 @@
-"""Two tasks in turn: MNIST, and then MNIST with its pixels shuffled, without the first one's data."""
+"""Two tasks in turn: MNIST, and then MNIST with shuffled pixels, without the first's data."""
 
 import argparse
 import copy
