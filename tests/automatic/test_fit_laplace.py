@@ -102,6 +102,53 @@ def test_a_regressions_intervals_cover(width):
         assert tb.score(laplace.predict(x), y)["coverage"] == pytest.approx(0.95, abs=4.5 * 0.012)
 
 
+@pytest.mark.parametrize("has_heads", [False, True])
+@pytest.mark.chaotic
+def test_each_target_gets_its_own_noise(has_heads):
+    model, x, stds = nn.Linear(3, 2), torch.randn(400, 3), torch.tensor([0.01, 100.0])
+    y, likelihood = model(x).detach() + stds * torch.randn(400, 2), tb.Gaussian(1.0)
+    if has_heads:
+        y, likelihood = y.split(1, 1), tb.Heads(a=(likelihood, 1), b=(tb.Gaussian(1.0), 1))
+    found = tb.fit_laplace(model, likelihood, (x, y), verbose=False).predict(x)
+    variances = torch.cat([own.variance for own in found.heads.values() or [found]], 1)
+    assert_close(variances.mean(0).sqrt(), stds, rtol=4.5 / 800**0.5, atol=0)
+    assert [own.item() for own in likelihood.buffers()] in ([1.0], [1.0, 1.0])
+
+
+@pytest.mark.chaotic
+def test_a_regression_that_interpolates_is_not_trusted_under_kronecker_factors():
+    x = torch.randn(1100, 8)
+    y = x[:, :1] + 0.5 * torch.randn(1100, 1)
+    model = nn.Sequential(
+        nn.Linear(8, 60), nn.ReLU(), nn.Linear(60, 60), nn.ReLU(), nn.Linear(60, 1)
+    )
+    train(model, tb.Gaussian(1.0), x[:100], y[:100], 45)
+    assert (model(x) - y)[:100].std() < (model(x) - y)[100:].std() / 4
+    laplace = tb.fit_laplace(
+        model, tb.Gaussian(1.0), (x[:100], y[:100]), structure="kron", verbose=False
+    )
+    assert tb.score(laplace.predict(x[100:]), y[100:])["coverage"] > 0.8
+
+
+@pytest.mark.chaotic
+def test_freezing_the_body_changes_nothing(overfitted):
+    model, data, _, (x, _), _ = overfitted
+    (frozen := copy.deepcopy(model))[:-1].requires_grad_(False)
+    data = tuple(own[:500] for own in data)
+    each = (tb.fit_laplace(own, tb.Categorical(), data, verbose=False) for own in (model, frozen))
+    assert_close(*(own.predict(x[:9]).probs for own in each))
+
+
+def test_a_loaders_rows_are_counted_rightly():
+    data = TensorDataset(X.repeat(500, 1), Y.repeat(500))
+    for loader, structure in [
+        (DataLoader(data, 4, sampler=range(2)), "gram"),
+        (DataLoader([(X, Y)] * 2, batch_size=None), "full"),
+    ]:
+        laplace = tb.fit_laplace(nn.Linear(3, 2), tb.Categorical(), loader, verbose=False)
+        assert laplace.structure == structure
+
+
 def language_model(frozen_head):
     model = nn.Sequential(nn.Embedding(1100, 4), nn.Linear(4, 4), nn.Linear(4, 1100, bias=False))
     model[2].weight = model[0].weight.requires_grad_(not frozen_head)
@@ -215,5 +262,7 @@ def test_other_bad_input_is_named():
         tb.fit_laplace(mlp(), tb.Categorical(), iter([(X, Y)]))
     with pytest.raises(ValueError, match="Fitting needs targets"):
         tb.fit_laplace(mlp(), tb.Categorical(), X)
+    with pytest.raises(ValueError, match="would be the trained weights"):
+        tb.fit_laplace(mlp(), tb.Categorical(), (X, Y), prior_mean="initial")
     with pytest.raises(ValueError, match="held_out=False"):
         tb.Laplace(mlp(), tb.Categorical()).fit((X, Y)).calibrate((X, Y))

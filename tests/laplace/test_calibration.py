@@ -88,6 +88,22 @@ def test_it_finds_the_noise(likelihood):
     assert laplace.adjustment.noise == pytest.approx(9, rel=4.5 * (2 / 2000) ** 0.5)
 
 
+@pytest.mark.parametrize("likelihood", [tb.Categorical(), tb.Bernoulli()], ids=str)
+@pytest.mark.chaotic
+def test_it_scores_the_link_that_will_predict(likelihood):
+    model, (x, others) = nn.Linear(3, 2), torch.randn(2, 300, 3)
+    model.weight.detach().normal_(std=3)
+    y, labels = (
+        likelihood.predictive(0.5 * model(own).detach()).sample(1)[0] for own in (x, others)
+    )
+    laplace = tb.Laplace(model, likelihood, prior_precision=1e-3).fit((x, y))
+    laplace.calibrate((others, labels))
+    best = min(
+        likelihood.loss(c * model(others), labels).item() for c in torch.arange(0.2, 1, 0.01)
+    )
+    assert -laplace.predict(others).log_prob(labels).mean() < 1.015 * best
+
+
 def test_a_vocabulary_is_scored_from_a_sample_of_its_classes():
     logits, labels = 3 * torch.randn(300, 2000), torch.randint(2000, (300,))
     noise = torch.randn(2, 300, 2000)
@@ -125,7 +141,7 @@ def test_unseen_residuals_are_those_of_leaving_one_out(monkeypatch):
 
     rows = torch.arange(8)
     each = [ridge(x[rows != row], y[rows != row], x[row, None]) for row in rows]
-    found = unseen.outputs_as_unseen(*ridge(x, y, x), 0.25 + 0 * y, unseen.Observed(y), True)
+    found = unseen.outputs_as_unseen(*ridge(x, y, x), 0.25 + 0 * y, unseen.Observed(y), None)
     assert_close(found, tuple(map(torch.cat, zip(*each, strict=True))))
 
 

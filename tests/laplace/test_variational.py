@@ -96,6 +96,17 @@ def test_it_ends_at_the_variational_bounds_maximum(structure):
     assert laplace.adjustment.logits == pytest.approx(log_factor.exp().item(), rel=0.05)
 
 
+@pytest.mark.chaotic
+def test_an_update_moves_the_logits_factor_towards_that_of_all_the_rows():
+    model, (x, y), others = logistic(separable=True)
+    more = others, torch.bernoulli((2 * others[:, :1]).sigmoid())
+    both = torch.cat([x, others]), torch.cat([y, more[1]])
+    laplace = fitted(model, (x, y)).refine((x, y), rounds=8, tune_prior=False)
+    before, after = laplace.adjustment.logits, laplace.update(more).adjustment.logits
+    assert fitted(model, both).refine(both, rounds=8, tune_prior=False).adjustment.logits < after
+    assert after < 0.8 * before
+
+
 @pytest.mark.parametrize("structure", ["kron", "unitwise", "diag", "full"])
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
 @pytest.mark.parametrize("classes", [3, 40])

@@ -16,6 +16,7 @@ from ..laplace.fitting import peek
 from ..likelihoods import Likelihood
 from ..progress import say
 from .laplace_choice import Sizes, choose, has_classes
+from .noise import with_noise_levels
 
 _TOLERANCE, _MOST_ITERATIONS = 0.01, 50
 _EXACT_ROUNDS = 6
@@ -42,7 +43,7 @@ def fit_laplace(
 
     Args:
         model: The trained network. It is not changed.
-        likelihood: What its outputs mean. A Gaussian's ``std`` is only a start.
+        likelihood: What its outputs mean. A Gaussian's ``std`` is replaced, by one for each output.
         data: The training set, as one batch or an iterable of batches that can be read again.
         validation: Labelled examples that the model was not trained on. Without them, how far the
             network has overfitted is estimated from the training set.
@@ -63,6 +64,11 @@ def fit_laplace(
     Laplace(model, likelihood, **options)  # Refuses bad arguments before any work.
     if isinstance(data, Iterator):
         raise TypeError(READ_AGAIN)
+    if isinstance(options.get("prior_mean"), str):
+        raise ValueError(
+            'prior_mean="initial" would be the trained weights, and leave no uncertainty. Pass the '
+            "state_dict from before training."
+        )
     first = peek(data, likelihood)[0]
     if validation is not None:
         validation = list(validation) if isinstance(validation, Iterator) else validation
@@ -72,6 +78,8 @@ def fit_laplace(
     sizes = Sizes.of(model, likelihood, first, examples, options.get("forward"))
     chosen = choose(sizes, likelihood, options)
 
+    scored = data if validation is None else validation
+    likelihood = with_noise_levels(model, likelihood, scored, options.get("forward"))
     laplace = Laplace(model, likelihood, **chosen).fit(data)
     is_exact = laplace.structure in ("full", "gram")
     tunes_prior = options.get("prior") is None and options.get("prior_precision") is None
@@ -88,7 +96,7 @@ def fit_laplace(
     if likelihood.squashing and tunes_prior and chosen["subset"] == "last_layer":
         _weaken_prior(laplace, examples)
     # For an exact posterior over all of a classifier's weights, the variational step does better.
-    is_whole = is_exact and not laplace.is_partial
+    is_whole = is_exact and _count_weights(laplace) == sum(p.numel() for p in model.parameters())
     if validation is not None:
         laplace.calibrate(validation)
     elif likelihood.offers("noise_under") or (likelihood.squashing and not is_whole):
@@ -130,9 +138,10 @@ def _report(laplace: Laplace, chosen: dict[str, Any], sizes: Sizes, is_validated
     options = ", ".join(f"{name}={chosen[name]!r}" for name in shown if name in chosen)
     named = laplace.adjustment._asdict().items()
     found = [f"{name} × {factor:.3g}" for name, factor in named if factor != 1]
-    if laplace.likelihood.offers("residuals"):
-        stds = torch.as_tensor(laplace.likelihood.std).flatten() * laplace.adjustment.noise**0.5
-        found.append(f"noise of std {', '.join(f'{std:.3g}' for std in stds.tolist())}")
+    for part in (own for own in laplace.likelihood.modules() if isinstance(own, Likelihood)):
+        if part.offers("residuals"):
+            stds = torch.as_tensor(part.std).flatten() * laplace.adjustment.noise**0.5
+            found.append(f"noise of std {', '.join(f'{std:.3g}' for std in stds.tolist())}")
     return (
         f"fit_laplace chose {options}: {_count_weights(laplace):,} of {sizes.weights:,} weights. "
         f"From the {'validation' if is_validated else 'training'} data: {'; '.join(found)}."

@@ -38,6 +38,7 @@ class Sizes(NamedTuple):
     heads: dict[str, nn.Module]
     is_tied: bool
     is_dense: bool
+    has_frozen: bool
 
     @classmethod
     def of(
@@ -65,12 +66,15 @@ class Sizes(NamedTuple):
         is_dense = all(isinstance(module, nn.Linear) for module in holders)
         trainable = (m.weight for m in model.modules() if isinstance(m, _LAYERS))
         widest = max((len(weight) for weight in trainable if weight.requires_grad), default=0)
-        return cls(examples, weights, outputs, units, widest, heads, is_tied, is_dense)
+        has_frozen = not all(param.requires_grad for param in model.parameters())
+        return cls(examples, weights, outputs, units, widest, heads, is_tied, is_dense, has_frozen)
 
 
 def choose(sizes: Sizes, likelihood: Likelihood, given: dict[str, Any]) -> dict[str, Any]:
     """The options of ``tb.Laplace``. What is ``given`` stays, and the rest is chosen to suit it."""
-    is_small = _exact_structure(sizes, sizes.weights, likelihood) is not None
+    # A head on a frozen body is a last layer, however small: the body may have overfitted.
+    is_whole = not (sizes.has_frozen and sizes.heads)
+    is_small = is_whole and _exact_structure(sizes, sizes.weights, likelihood) is not None
     # A last layer alone cannot tell how far a regression has overfitted.
     is_plain_regression = (
         not has_classes(likelihood)

@@ -1,10 +1,11 @@
 """Other batches than the user's: fewer and larger ones, or a random share of their rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from .batches import Batch, batches, is_one_batch, tensors_in
 
@@ -15,7 +16,23 @@ def count_examples(data: Any) -> int | None:
     """None where that would take a reading of the data."""
     if is_one_batch(data) or isinstance(data, list):
         return sum(batch.size() for batch in batches(data))
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        # Without a batch size, the sampler's items may be whole batches.
+        is_known = data.batch_size is not None and isinstance(data.sampler, Sized)
+        return len(cast(Sized, data.sampler)) if is_known else None
+    if getattr(data, "batch_size", None) is None:
+        return None
     return len(dataset) if isinstance(dataset := getattr(data, "dataset", None), Sized) else None
+
+
+def guess_examples(data: Any, first: Batch) -> int:
+    """Where even the batches cannot be counted, there is at least the first."""
+    if (count := count_examples(data)) is not None:
+        return count
+    try:
+        return len(data) * first.size()
+    except TypeError:
+        return first.size()
 
 
 def regrouped(data: Iterable[Batch]) -> Iterator[Batch]:

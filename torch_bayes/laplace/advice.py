@@ -28,7 +28,10 @@ _LEAST_ADDED_DOUBT, _LEAST_TIMES_THE_DOUBT = 0.1, 3
 def of_fit(
     plan: Plan, structure: type[Structure], mc_samples: int | None, examples: int
 ) -> Forecast:
-    cheaper, cube = _LAST_LAYER, structure.cube(plan.blocks)
+    cheaper, cube = (
+        _LAST_LAYER,
+        structure.cube(plan.blocks, examples * (mc_samples or plan.output_size)),
+    )
     if plan.head_only:
         is_wide = plan.blocks[0].units > _MANY_UNITS and structure.name != "unitwise"
         cheaper = "A random part of the data is quicker, with error bars that are too wide."

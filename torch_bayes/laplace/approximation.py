@@ -9,7 +9,7 @@ from torch import nn
 from ..checks import as_count, as_real, as_seed
 from ..data.batches import Forward, batches
 from ..data.fingerprint import Fingerprint
-from ..data.regrouping import count_examples
+from ..data.regrouping import count_examples, guess_examples
 from ..likelihoods import Likelihood
 from ..likelihoods.fisher import with_curvature
 from ..models import names
@@ -129,7 +129,7 @@ class Approximation:
         known = names.aliases(self.model, untie=self._untie)
         first, placed = peek(data, self.likelihood)
         examples = count_examples(data)
-        least, first = first.size(), next(batches(first, batch_size))
+        guess, first = guess_examples(data, first), next(batches(first, batch_size))
         structure = structures.named(self.structure)
         network = Network(self.model, self.likelihood.calling(self._forward), self._untie)
         chosen, last_layer = names.chosen(self._subset, known), self._subset == "last_layer"
@@ -143,7 +143,7 @@ class Approximation:
             structure.warn_of_losses(plan.blocks, network.model)
             structure.check_size(plan.blocks, network.device)
             symmetries = symmetry.Symmetries.of(network, plan, calls, first)
-            forecast = advice.of_fit(plan, structure, self._mc_samples, examples or least)
+            forecast = advice.of_fit(plan, structure, self._mc_samples, guess)
             settings = (structure, self.likelihood, stream, self._mc_samples, self._seed)
             fit = fit_curvature(network, plan, *settings, bar, forecast)
         fit.some_inputs = advice.inputs_to_look_at(first, plan, self.likelihood)

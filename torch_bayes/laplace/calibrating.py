@@ -57,7 +57,8 @@ class Calibrator:
             table, factors = unseen.logits_as_unseen(table, shift), unseen.safe_factors(table)
 
         def loss(factor: float, width: float) -> float:
-            return table.loss(factor, width) + math.log(factor) ** 2 / (2 * _PRIOR_VARIANCE * count)
+            own = table.probit_loss if self._is_probit else table.loss
+            return own(factor, width) + math.log(factor) ** 2 / (2 * _PRIOR_VARIANCE * count)
 
         plain = minimum(lambda factor: loss(factor, 0), *factors)
         near = max(factors[0], plain / 1.2), min(factors[1], 2 * max(1, plain))
@@ -71,7 +72,10 @@ class Calibrator:
         factor = best_factor(width := minimum(cost, *widths, to=0.2))
         return Adjustment(logits=factor, variance=(factor * width) ** 2)
 
-    def for_gaussians(self, data: Iterable[Batch], held_out: bool, is_exact: bool) -> Adjustment:
+    def for_gaussians(
+        self, data: Iterable[Batch], held_out: bool, excess: Tensor | None
+    ) -> Adjustment:
+        """``excess`` is for ``unseen.outputs_as_unseen``."""
         parts = list[tuple[Tensor, Tensor, Observed]]()
 
         def add(batch: Batch, linear: Linearisation) -> None:
@@ -82,9 +86,7 @@ class Calibrator:
             own = own.shaped(noise.shape, noise.device)
             if not held_out:
                 noise = noise + (0 if own.std is None else own.std**2)
-                output, variances = unseen.outputs_as_unseen(
-                    output, variances, noise, own, is_exact
-                )
+                output, variances = unseen.outputs_as_unseen(output, variances, noise, own, excess)
             parts.append((output, variances, own))
 
         self.weights.for_each_pass(self.weights.chunks(data, self.link), False, add)
@@ -123,21 +125,29 @@ class Calibrator:
         return Adjustment(variance=minimum(loss, *_SCALES, to=0.1))
 
     @property
+    def _is_probit(self) -> bool:
+        return self.link == "probit" and self.likelihood.squashing is not None
+
+    @property
     def _pairs(self) -> int:
         return math.ceil(self.draws / 2) if self.link == "marginal" else _PAIRS
 
     def _drawn(
         self, data: Iterable[Batch], generator: torch.Generator
     ) -> Iterable[tuple[Batch, Tensor, Tensor]]:
-        """Each chunk, with its outputs and draws of their noise."""
+        """Each chunk, with its outputs and draws of their noise, or for the probit their stds."""
         own, pairs, found = self.weights, self._pairs, []
 
         def add(batch: Batch, linear: Linearisation) -> None:
             output, spread = linear.output, own.spread_to_draw_from(linear, self.link, pairs, 0)
             found.append((batch, output, spread.independent(output, pairs, generator)))
 
+        def add_stds(batch: Batch, linear: Linearisation) -> None:
+            stds = own.spread(linear, whole=False).variances.sqrt()
+            found.append((batch, linear.output, stds.view(1, *linear.output.shape)))
+
         for chunk in own.chunks(data, self.link, 2 * pairs):
-            own.for_each_pass([chunk], False, add)
+            own.for_each_pass([chunk], False, add_stds if self._is_probit else add)
             while found:
                 yield found.pop(0)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..checks import as_count, as_seed
 from ..data.batches import Forward
-from ..data.regrouping import count_examples
+from ..data.regrouping import count_examples, guess_examples
 from ..likelihoods import Likelihood
 from ..models import names
 from ..models.names import Names
@@ -31,6 +31,7 @@ from .network import ONE_PASS_AT_A_TIME, Network
 from .predictive import Predictive
 from .prior import PriorMean, PriorPrecision
 from .structures import Structure
+from .unseen import noise_excess
 
 
 @dataclasses.dataclass
@@ -208,12 +209,10 @@ class Laplace(Approximation):
             weights = WeightGaussian.of(refined, hyper, start).for_job(None, forecast)
             calibrator = Calibrator(weights, likelihood, self.link, self._draws)
             if likelihood.squashing:
-                shift = (
-                    None if held_out else variational.mean_shift(refined, hyper, self.is_partial)
-                )
+                shift = None if held_out else variational.mean_shift(refined, hyper)
                 found = calibrator.for_classes(chosen, share, shift)
             elif likelihood.offers("noise_under"):
-                found = calibrator.for_gaussians(chosen, held_out, fit.curvatures[0].is_exact)
+                found = calibrator.for_gaussians(chosen, held_out, noise_excess(fit, hyper.std))
             else:
                 found = calibrator.for_others(chosen)
         self._adjustment = found._replace(prior=start.prior)
@@ -226,7 +225,8 @@ class Laplace(Approximation):
 
         For ``"full"``, ``"gram"`` and ``"diag"`` that equals one fit on all of them. If the model
         has been trained on since, as with ``penalty``, the posterior moves to its new weights and
-        keeps the earlier curvature. ``adjustment`` stays. The arguments are those of ``fit``.
+        keeps the earlier curvature. After ``refine``, the new examples are refined too. Factors
+        from ``calibrate`` stay, so call that again if you can. The arguments are those of ``fit``.
 
         Example:
             >>> model, data = nn.Linear(1, 1), (torch.randn(8, 1), torch.randn(8))
@@ -251,17 +251,18 @@ class Laplace(Approximation):
             progress_bar("curvature", "examples", progress, count) as bar,
         ):
             stream = cut(placed, network.check_for_slips(likelihood, first), batch_size)
-            forecast = advice.of_fit(plan, structure, self._mc_samples, count or first.size())
+            forecast = advice.of_fit(plan, structure, self._mc_samples, guess_examples(data, first))
             settings = self._mc_samples, (self._seed + earlier.fingerprint.examples) % 2**64
             later = fit_curvature(
                 network, plan, structure, likelihood, stream, *settings, bar, forecast
             )
-            refined = None
+            refined, adjustment = None, self.adjustment
             if self._refined is not None:
                 before = earlier.with_curvatures(self._refined)
-                refined = self._refinement(later, data).beside(before, self.adjustment.prior)
+                later.prior_mean = earlier.prior_mean
+                refined, adjustment = self._refinement(later, data).beside(before, adjustment)
         self._fit, self._refined = updating.joined(earlier, later, hyper), refined
-        self._derived, self.tuning = None, None
+        self._adjustment, self._derived, self.tuning = adjustment, None, None
         return self
 
     def penalty(self, num_data: int) -> Tensor:

@@ -78,6 +78,11 @@ class LogitTable(NamedTuple):
         log_probs = centre.log_softmax(0)[0].logsumexp(0) - math.log(centre.shape[1])
         return -float(log_probs.double() @ self.weights.double() / self.weights.sum())
 
+    def probit_loss(self, factor: float, width: float) -> float:
+        """The same under the probit, where ``noise`` holds the logits' stds."""
+        moderation = (1 + math.pi / 8 * (factor * width * self.noise[:, 0]).square()).rsqrt()
+        return self._replace(logits=moderation * self.logits).loss(factor, 0)
+
 
 def _by_class(likelihood: Likelihood, values: Tensor) -> Tensor:
     """Outputs (S, n, …) as (S, labels, C). A single logit is that of a class against another."""

@@ -16,34 +16,50 @@ Two things tell τ, and their estimates are added:
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..data.targets import Observed
+from .fitting import Fit
 from .logit_table import LogitTable
 
-_POWER = 0.8
+_POWER, _POWER_OF_EXCESS = 0.8, 0.2
 _SHIFTS = (1e-3, 20.0)
 _SURE_MARGIN = 3.5  # 97%.
 _USUAL_FACTOR, _LEAST_HEDGE = 1.2, 0.8  # The first is that of networks that have not overfitted.
 
 
 def outputs_as_unseen(
-    output: Tensor, variances: Tensor, noise: Tensor, target: Observed, is_exact: bool
+    output: Tensor, variances: Tensor, noise: Tensor, target: Observed, excess: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """A regression's, whose means come first, and their variances.
 
     With leverage h, the linearised model's residual r would have been r/(1 − h). Training does not
     use all of that model's freedom, so the power is less than one.
+
+    A structure that is not exact does not see that each example lowers its own variance. There
+    ``excess``, the evidence's noise variance over the mean of r², tells how close the fit is.
     """
     count = noise.shape[-1]
-    ratios = variances[..., :count] / noise
-    # Other structures do not see that each example lowers its own variance.
-    growth = target.only_known(1 / (1 - ratios).clamp(min=1e-3) - 1 if is_exact else ratios) + 1
+    ratios = target.only_known(variances[..., :count] / noise)
     output, variances = output.clone(), variances.clone()
-    output[..., :count] += (output[..., :count] - target.filled(0)) * (growth**_POWER - 1)
-    variances[..., :count] *= growth if is_exact else 1
+    if excess is None:
+        variances[..., :count] *= (growth := 1 / (1 - ratios).clamp(min=1e-3))
+        growth = growth**_POWER
+    else:
+        growth = (1 + ratios).sqrt() * excess.to(ratios) ** _POWER_OF_EXCESS
+    output[..., :count] += (output[..., :count] - target.filled(0)) * (growth - 1)
     return output, variances
+
+
+def noise_excess(fit: Fit, std: Tensor | None) -> Tensor | None:
+    if fit.curvatures[0].is_exact:
+        return None
+    if std is None:
+        return torch.ones(())
+    ratios = std.square() * fit.targets_by_output() / fit.squares
+    return ratios.nan_to_num(1.0).clamp(1, 1e8)
 
 
 def logits_as_unseen(table: LogitTable, known_shift: float) -> LogitTable:

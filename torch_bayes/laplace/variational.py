@@ -62,13 +62,25 @@ class Refinement:
                 prior = best_prior_factor(self.fit.with_curvatures(curvatures), self.hyper, prior)
         return curvatures, Adjustment(logits=logits, prior=prior)
 
-    def beside(self, earlier: Fit, prior: float, rounds: int = 3) -> list[Structure]:
-        """The curvature of these examples and of earlier ones, whose own stays as it is."""
-        curvatures, adjustment = self.fit.curvatures, Adjustment(prior=prior)
+    def beside(
+        self, earlier: Fit, adjustment: Adjustment, rounds: int = 4
+    ) -> tuple[list[Structure], Adjustment]:
+        """The curvature of these examples and of earlier ones, whose own stays as it is.
+
+        Unless it was calibrated, the logits' factor moves towards these examples' by their share.
+        """
+        curvatures, start = self.fit.curvatures, Adjustment(prior=adjustment.prior)
+        share = self.fit.targets / (self.fit.targets + earlier.targets)
+        moves = self.likelihood.squashing is not None and adjustment.variance == 1
+        own = adjustment.logits if moves else 1.0
         for number in range(rounds):
             whole = joined_curvatures(earlier, self.fit.with_curvatures(curvatures))
-            curvatures, _ = self._round(number, curvatures, whole, adjustment, 1.0)
-        return joined_curvatures(earlier, self.fit.with_curvatures(curvatures))
+            curvatures, losses = self._round(number, curvatures, whole, start, own)
+            if moves and number:
+                own = self._better_factor(own, losses / share, adjustment.prior)
+        if moves:
+            adjustment = adjustment._replace(logits=adjustment.logits ** (1 - share) * own**share)
+        return joined_curvatures(earlier, self.fit.with_curvatures(curvatures)), adjustment
 
     def _round(
         self,
@@ -186,11 +198,12 @@ def best_prior_factor(fit: Fit, hyper: Hyperparameters, factor: float) -> float:
     return factor
 
 
-def mean_shift(fit: Fit, hyper: Hyperparameters, is_partial: bool) -> float:
+def mean_shift(fit: Fit, hyper: Hyperparameters) -> float:
     """About how far training has moved a typical margin: γ/N.
 
     A last layer holds a small share of a network's effective parameters. docs/calibration.md says
     how the factor for that was chosen.
     """
     gamma = effective_parameters(fit, hyper, best_prior_factor(fit, hyper, 1.0))
-    return (_WHOLE_OVER_PART if is_partial else 1) * gamma / fit.targets
+    is_part = fit.plan.head_only and len(fit.network.parameters) > len(fit.plan.shapes)
+    return (_WHOLE_OVER_PART if is_part else 1) * gamma / fit.targets

@@ -189,8 +189,11 @@ class Structure:
         return type(self)(self.blocks, means)
 
     @classmethod
-    def cube(cls, blocks: Sequence[Block]) -> float:
-        """Σ n³ over the matrices that it must decompose once, for an estimate of the time."""
+    def cube(cls, blocks: Sequence[Block], rows: int) -> float:
+        """Σ n³ over the matrices that it must decompose once, for an estimate of the time.
+
+        ``rows`` counts the Jacobians' rows, over all examples.
+        """
         return 0
 
     def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:

@@ -77,7 +77,7 @@ class Full(Structure):
         mirror(self.tensors["matrix"])
 
     @classmethod
-    def cube(cls, blocks: Sequence[Block]) -> float:
+    def cube(cls, blocks: Sequence[Block], rows: int) -> float:
         return sum(block.size for block in blocks) ** 3 / 8  # Cholesky's is that much quicker.
 
     def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:

@@ -78,6 +78,10 @@ class Gram(Structure):
         rows = vectors[:, values > _ROUNDING * values[-1]].T @ rows
         return type(self)(self.blocks, {"rows": rows, "parts": rows.new_ones(len(rows), 1)})
 
+    @classmethod
+    def cube(cls, blocks: Sequence[Block], rows: int) -> float:
+        return rows**2 * (rows + sum(block.size for block in blocks)) / 8
+
     def quadratic(self, scales: Tensor, dtype: torch.dtype) -> Quadratic:
         rows = (self.tensors["rows"] * (self.tensors["parts"] @ scales.sqrt())[:, None]).to(dtype)
         return lambda matrices: (rows @ as_vector(matrices, self.blocks)).square().sum()

@@ -100,7 +100,7 @@ class Kronecker(Structure):
         return self._with_units(self.tensors["units"].add(other.tensors["units"], alpha=scale) / 2)
 
     @classmethod
-    def cube(cls, blocks: Sequence[Block]) -> float:
+    def cube(cls, blocks: Sequence[Block], rows: int) -> float:
         layouts = (cls.layout([block], 1) for block in blocks if _has_factors(block))
         return sum(own["inputs"][0] ** 3 + sum(own["units"][2:]) ** 3 for own in layouts)
 
