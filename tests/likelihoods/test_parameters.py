@@ -163,3 +163,41 @@ def test_arviz_leaves_one_out():
     # The sum's Monte Carlo error is about √(2·p_loo/draws).
     assert arviz.loo(found["right"]).elpd_loo == pytest.approx(exact, abs=4.5 * 0.1)
     assert list(arviz.compare(found).index) == ["right", "narrow"]
+
+
+def test_a_fixed_parameter_may_be_set_to_a_number():
+    (likelihood := tb.StudentT(4.0, 1.0)).scale = 0.5
+    assert likelihood.predictive(torch.zeros(1, 1)).variance.item() == pytest.approx(0.5)
+    with pytest.raises(ValueError, match="scale must be a finite number above 0"):
+        likelihood.scale = -1
+
+
+@pytest.mark.parametrize("structure", ["full", "kron"])
+@pytest.mark.chaotic
+def test_training_by_the_evidence_finds_an_unknown_scale(structure):
+    x, noise = torch.randn(300, 2), torch.distributions.StudentT(4.0, 0.0, 0.3).sample((300,))
+    given, steps = (
+        tb.StudentT(4.0, torch.distributions.HalfNormal(5.0)),
+        240 if structure == "kron" else 20,
+    )
+    options = {"structure": structure, "steps": steps} | (
+        {"lr": 0.1} if structure == "kron" else {}
+    )
+    laplace = tb.train_with_evidence(torch.nn.Linear(2, 1), given, (x, x[:, 0] + noise), **options)
+    # A row holds 2ν/(ν + 3) of Fisher's information on the log scale.
+    assert laplace.likelihood.scale.item() == pytest.approx(0.3, rel=4.5 * (7 / 8 / 300) ** 0.5)
+    assert given.scale.item() > 3
+
+
+@pytest.mark.parametrize("outputs", [2, 3])
+def test_a_student_of_laplace_has_an_output_for_each_unknown(outputs):
+    x, likelihood = torch.randn(9, 2), tb.StudentT(torch.distributions.Pareto(3.0, 2.0), 1.0)
+    teacher = tb.Laplace(torch.nn.Linear(2, 1), likelihood).fit((x, x[:, 0]))
+    student = torch.nn.Linear(2, outputs)
+    distiller = tb.Distiller.from_posterior(teacher, student, torch.optim.SGD(student.parameters()))
+    if outputs == 2:
+        with pytest.raises(ValueError, match=r"and then 1 more for unconstrained\.df"):
+            distiller.step(x)
+    else:
+        distiller.step(x)
+        assert distiller.predict(x).mean.shape == (9, 1)

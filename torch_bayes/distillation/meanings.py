@@ -41,12 +41,12 @@ class PredictedParameters(Likelihood):
 
     def __init__(self, plain: Likelihood) -> None:
         super().__init__(ignore_nan=plain.ignore_nan)
-        self.sizes = {n: p.numel() for n, p in plain.named_parameters() if p.requires_grad}
+        self.sizes = {name: param.numel() for name, param in _unknowns(plain).items()}
         self.plain = copy.deepcopy(plain).requires_grad_(False)
 
     @staticmethod
     def suits(likelihood: Likelihood) -> bool:
-        axes = [param.ndim for param in likelihood.parameters() if param.requires_grad]
+        axes = [param.ndim for param in _unknowns(likelihood).values()]
         is_open = likelihood.offers("distribution") and not likelihood.overrides("predictive")
         return is_open and bool(axes) and max(axes) <= 1
 
@@ -54,10 +54,10 @@ class PredictedParameters(Likelihood):
         sizes, names = list(self.sizes.values()), ", ".join(self.sizes)
         if output.shape[-1] > sum(sizes):
             first, *own = output.split([output.shape[-1] - sum(sizes), *sizes], -1)
-            needed = self.plain.family(first.detach()).shape
             # A number for all rows becomes a column, or else a vector: whichever the family takes.
             for columns in (own, [each.squeeze(-1) for each in own]):
                 with contextlib.suppress(RuntimeError, ValueError):
+                    needed = self.plain.family(first.detach()).shape
                     values = dict(zip(self.sizes, columns, strict=True))
                     found = with_tensors(self.plain, values, first, lambda p: p.distribution(first))
                     if Family(found, output.ndim).shape == needed:
@@ -67,3 +67,9 @@ class PredictedParameters(Likelihood):
             f"{type(self.plain).__name__}, and then {sum(sizes)} more for {names}, which the "
             "distribution must take with a value for each row."
         )
+
+
+def _unknowns(likelihood: Likelihood) -> dict[str, Tensor]:
+    """Also those with a prior that a teacher holds fixed, so that any teacher has one student."""
+    priors, named = likelihood.priors_by_tensor(), likelihood.named_parameters()
+    return {name: param for name, param in named if param.requires_grad or name in priors}

@@ -84,13 +84,14 @@ def train_by_adam(
             raise DivergenceError(
                 "Training reached NaN or infinity. Lower lr, and standardise the data."
             )
+        problem.network.model.load_state_dict(model.state_dict())
+        moved_by = problem.tune_likelihood(hyper)
         if number + 1 < _WARM_ROUNDS:
             continue
-        problem.network.model.load_state_dict(model.state_dict())
         fit = problem.fit(hyper, mc_samples, seed=number)
         before = hyper
         hyper, tuning = tune(fit, hyper, problem.groups, problem.noise, 1e-2, 30)
         hyper = floored(hyper, first)
-        change = hyper.distance(before)
+        change = max(hyper.distance(before), moved_by)
         bar.set_postfix(log_evidence=tuning.log_evidence, refresh=False)
     return hyper, change < _SETTLED, steps

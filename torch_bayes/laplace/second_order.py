@@ -74,6 +74,7 @@ def train_by_gauss_newton(
         energy = _Energy(problem)
         damping = _warm_up(problem, energy, hyper, warm_steps, seed, bar)
         for step in range(_STARTS * warm_steps, steps):
+            moved = problem.tune_likelihood(hyper)
             try:
                 found = assess(fit := problem.fit(hyper), hyper, problem.groups)
             except FloatingPointError:  # A perfect fit sends β past what float64 can resolve.
@@ -86,7 +87,7 @@ def train_by_gauss_newton(
             )
             bar.set_postfix(log_evidence=found.evidence.log_evidence, refresh=False)
             bar.update()
-            if max(hyper.distance(previous), abs(gain)) < _TOLERANCE:
+            if max(hyper.distance(previous), abs(gain), moved) < _TOLERANCE:
                 return hyper, True, step + 1
     return hyper, False, steps
 
@@ -111,6 +112,9 @@ def _warm_up(
         damping = math.nan
         with contextlib.suppress(*[ValueError] if start else []):  # The noise may give NaN.
             for _ in range(steps):
+                if not start:  # Later starts must meet the same energy, to be compared.
+                    problem.tune_likelihood(hyper)
+                    likelihood = problem.likelihood_at(hyper)
                 _, damping = _descend(
                     energy, problem.fit(hyper), likelihood, hyper, damping, _SLACK
                 )

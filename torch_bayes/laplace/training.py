@@ -70,7 +70,8 @@ def train_with_evidence(
 
     Args:
         model: The network, fresh or trained. It is changed only if training succeeds.
-        likelihood: With ``noise``, a Gaussian's ``std`` says only whether outputs share a level.
+        likelihood: With ``noise``, a Gaussian's ``std`` says only whether outputs share a level,
+            and any other parameter that has a prior goes to its mode.
         data: One batch, or an iterable of batches that can be read again.
         structure: ``"full"`` and ``"gram"`` train by Levenberg-Marquardt on all the data, and
             ``"kron"`` and ``"diag"`` by Adam. None takes the cheaper of the first two for a small

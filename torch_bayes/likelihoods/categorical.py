@@ -25,7 +25,7 @@ class Categorical(Likelihood):
     Args:
         class_dim: The outputs' axis of classes: 1 for (n, C, H, W). ``probs`` has them there too.
         ignore_index: A label that counts for nothing.
-        weight: One for each class. With labels, ``num_data`` is the sum of their weights.
+        weight: One for each class. With labels, ``num_data`` is their weights' rounded sum.
         label_smoothing: The share of each target that is spread evenly over the classes.
         ignore_nan: Whether a target of NaN is missing.
 

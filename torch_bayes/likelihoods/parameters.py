@@ -22,6 +22,8 @@ class OwnParameters(nn.Module):
     """A module whose unknown parameters are read and set in their own units."""
 
     parameter_priors: Mapping[str, Distribution] = MappingProxyType({})
+    #: The fixed parameters, with whether each must be above 0.
+    _fixed: Mapping[str, bool] = MappingProxyType({})
     unconstrained: nn.ParameterDict
 
     def add_parameter(self, name: str, value: Parameter, *, positive: bool = False) -> None:
@@ -35,6 +37,7 @@ class OwnParameters(nn.Module):
         """
         if not isinstance(value, Distribution):
             self.register_buffer(name, checked_value(name, value, positive))
+            self._fixed = {**self._fixed, name: positive}
             return
         if value.support is None or value.support.is_discrete:
             raise TypeError(f"The prior for {name} must be continuous, but is {value}.")
@@ -93,6 +96,8 @@ class OwnParameters(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed and not isinstance(value, Tensor):
+            value = checked_value(name, value, self._fixed[name])
         if name not in self.parameter_priors:
             super().__setattr__(name, value)
             return

@@ -1,5 +1,6 @@
 """Counts."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +11,8 @@ from ..data.targets import Target, observed
 from .base import Likelihood
 from .hessians import OutputHessian, diagonal_hessian
 from .negative_binomial import NegativeBinomial
+
+_LARGE = (8, 200)  # Counts from which the series is the more exact, in float32 and in float64.
 
 
 class Poisson(Likelihood):
@@ -65,7 +68,14 @@ class PoissonCounts(Distribution):
         return self.mean
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return value * self.log_rate - self.mean - (value + 1).lgamma()
+        """As a deviance and Stirling's remainder, in which no large terms cancel."""
+        count = value.to(torch.result_type(value, self.log_rate)).clamp(min=1)
+        log_count = count.log()
+        excess = self.log_rate - log_count
+        series = (log_count + math.log(2 * math.pi)) / 2 + 1 / (12 * count) - count**-3 / 360
+        exact = (count + 1).lgamma() - count * log_count + count
+        remainder = exact.where(count < _LARGE[count.dtype == torch.float64], series)
+        return -(count * (excess.expm1() - excess) + remainder).where(value > 0, self.mean)
 
     def cdf(self, value: Tensor) -> Tensor:
         return torch.special.gammaincc(value.floor() + 1, self.mean)

@@ -13,6 +13,8 @@ from .hessians import OutputHessian, diagonal_hessian
 from .heteroscedastic import halves
 from .parameters import Parameter, for_each_output
 
+_LARGE_DF = 50  # From which the gamma functions cancel, and their series is exact to 10⁻¹².
+
 
 class StudentT(Likelihood):
     """Heavy-tailed noise, so that a few wild rows neither bend the fit nor widen every interval.
@@ -101,6 +103,8 @@ class StudentNoise(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         df, power = self.df, (self.df + 1) / 2
         constant = power.lgamma() - (df / 2).lgamma() - (math.pi * df).log() / 2
+        series = -math.log(2 * math.pi) / 2 - 1 / (4 * df) + df**-3 / 24 - df**-5 / 20
+        constant = constant.where(df < _LARGE_DF, series)
         squares = (value - self.centre).square() * ((-self.log_square).exp() / df)
         return constant - self.log_square / 2 - power * squares.log1p()
 

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Transform, biject_to, constraints
+from torch.distributions import (
+    Distribution,
+    Independent,
+    Transform,
+    VonMises,
+    biject_to,
+    constraints,
+)
 
 from ..data.targets import Observed, can_look, refuse_outside, refuse_rows
 
@@ -31,7 +38,14 @@ class Family:
         return type(self.distribution).__name__
 
     @property
+    def is_periodic(self) -> bool:
+        """Any angle is a target, but the density sums to 1 over one turn."""
+        return isinstance(self.distribution, VonMises)
+
+    @property
     def support(self) -> constraints.Constraint:
+        if self.is_periodic:
+            return constraints.interval(-math.pi, math.pi)
         found: constraints.Constraint = constraints.real
         with contextlib.suppress(NotImplementedError):  # A user's own class need not state one.
             found = self.distribution.support or found
@@ -66,7 +80,8 @@ class Family:
                 ),
                 "Leave out all of its values, or none.",
             )
-        refuse_outside(constraints.real if self.moves else self.support, own, self.name)
+        is_free = self.moves or self.is_periodic
+        refuse_outside(constraints.real if is_free else self.support, own, self.name)
 
     def log_likelihoods(self, own: Observed, like: Tensor) -> Tensor:
         """Of each target, in ``shape`` or with one for all that are joint; 0 if it is missing."""
@@ -86,6 +101,8 @@ class Family:
 
     def log_prob_anywhere(self, y: Tensor) -> Tensor:
         """−∞ outside the support. Only for targets that are not joint."""
+        if self.is_periodic:
+            return self.log_prob(y)
         inside = self.support.check(self._in_own_shape(y)).reshape(y.shape) & y.isfinite()
         return self.log_prob(y.where(inside, self.inner_point(y))).where(inside, -math.inf)
 
