@@ -61,9 +61,9 @@ def cnn(channels: int = 1, side: int = 28) -> nn.Module:
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int = 48) -> None:
+    def __init__(self, channels: int = 1, side: int = 28, width: int = 48) -> None:
         super().__init__()
-        self.patches = nn.Conv2d(1, width, 7, stride=7)
+        self.patches = nn.Conv2d(channels, width, side // 4, stride=side // 4)
         self.positions = nn.Parameter(0.02 * torch.randn(16, width))
         layer = nn.TransformerEncoderLayer(
             width, 4, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
@@ -153,11 +153,15 @@ def reviews(data: Path) -> Sets:
 TASKS = {
     "mlp-underfit": Task(mlp, digits, 3, 1e-3),
     "mlp-overfit": Task(mlp, digits, 30, 1e-3),
-    "cnn-underfit": Task(cnn, digits, 1, 1e-3, aside=True),
+    "cnn-underfit": Task(cnn, digits, 1, 1e-3),
     "cnn-overfit": Task(cnn, digits, 20, 1e-3),
     "transformer-underfit": Task(Transformer, digits, 3, 1e-3),
-    "transformer-overfit": Task(Transformer, digits, 30, 1e-3, aside=True),
+    "transformer-overfit": Task(Transformer, digits, 30, 1e-3),
     "cnn-cifar": Task(functools.partial(cnn, 3, 32), photographs, 20, 1e-3),
+    "cnn-cifar-underfit": Task(functools.partial(cnn, 3, 32), photographs, 2, 1e-3, aside=True),
+    "transformer-cifar": Task(
+        functools.partial(Transformer, 3, 32), photographs, 30, 2e-3, aside=True
+    ),
     "resnet18": Task(resnet18, photographs, 3, 1e-3, aside=True),
     "distilbert": Task(distilbert, reviews, 2, 3e-5),
 }

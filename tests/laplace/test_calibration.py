@@ -157,3 +157,21 @@ def test_unseen_residuals_are_those_of_leaving_one_out(monkeypatch):
 def test_bad_factors_are_refused(adjustment, likelihood, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tb.Laplace(mlp(), likelihood).adjustment = adjustment
+
+
+@pytest.mark.parametrize(
+    ("mean", "spread", "expected"),
+    [
+        (2.0, 2.0, (1.0, 1.0)),
+        (12.0, 5.5, (0.04, 1.0)),
+        (8.0, 0.5, (0.04, 0.75)),
+        (2.0, 0.1, (0.04, 1.75)),
+    ],
+    ids=["calibrated", "overfitted", "saturated", "smoothed"],
+)
+def test_how_far_the_estimate_without_validation_is_believed(mean, spread, expected):
+    """Gaussian margins are calibrated where their variance is twice their mean."""
+    normals = torch.distributions.Normal(0, 1).icdf(torch.linspace(0.02, 0.98, 500))
+    margins = mean + spread * normals / normals.std()
+    table = table_of(torch.stack([margins, 0 * margins], 1), torch.zeros(500).long())
+    assert unseen.safe_factors(table) == pytest.approx(expected, abs=0.15)

@@ -27,7 +27,9 @@ from .logit_table import LogitTable
 _POWER, _POWER_OF_EXCESS = 0.8, 0.2
 _SHIFTS = (1e-3, 20.0)
 _SURE_MARGIN = 3.5  # 97%.
-_USUAL_FACTOR, _LEAST_HEDGE = 1.2, 0.8  # The first is that of networks that have not overfitted.
+_USUAL_FACTOR = 1.2  # On the training set of a network that has not overfitted.
+_LEAST_HEDGE = 0.75
+_ALIKE = 1.45  # The margins' ninth decile over their median.
 
 
 def outputs_as_unseen(
@@ -79,16 +81,16 @@ def safe_factors(table: LogitTable) -> tuple[float, float]:
     """The range of the logits' factor in which that estimate is believed.
 
     A network that has fitted noise would do better on its training set with larger logits, so one
-    that would not is left nearly alone. And errors that are made with confidence leave no trace in
-    the training set, so logits grow only while a typical label is unsure, and shrink a little
-    wherever the first sign is strong.
+    that would not is left nearly alone. Errors that are made with confidence leave no trace in the
+    training set, so logits grow only while a typical label is unsure. And where the margins are all
+    alike, as after LayerNorm, their shape shows nothing, so that first sign shrinks the logits.
     """
     own = minimum(lambda factor: table.loss(factor, 0), 0.05, 5.0)
     margins, order = table.margins().sort()
     shares = table.weights[order].cumsum(0) / table.weights.sum()
-    typical = float(margins[shares >= 0.5][0])
-    hedge = min(1.0, max(_LEAST_HEDGE, (_USUAL_FACTOR / own) ** 0.75))
-    most = max(hedge, min(own, _SURE_MARGIN / max(typical, 1e-3)))
+    typical, high = (float(margins[shares >= share][0]) for share in (0.5, 0.9))
+    hedge = max(_LEAST_HEDGE, _USUAL_FACTOR / own) if high < _ALIKE * typical else 1.0
+    most = max(min(1.0, hedge), min(own, _SURE_MARGIN / max(typical, 1e-3)))
     return min(own, own**-2, 0.99 * most), most
 
 
