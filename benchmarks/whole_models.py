@@ -22,7 +22,7 @@ import torch_bayes as tb
 
 LR, DECAY = 1e-5, 1e-4
 OURS: dict[str, Any] = {"num_data": 50_000, "weight_decay": DECAY}
-BASELINES = {"tb.SGLD": "SGD", "tb.SGHMC": "SGD with momentum"}
+BASELINES = {"tb.SGLD": "SGD", "tb.SGHMC": "SGD with momentum", "tb.AdamSGHMC": "AdamW"}
 
 Task = tuple[nn.Module, Callable[[], Tensor]]
 
@@ -46,6 +46,8 @@ def contenders(model: nn.Module) -> dict[str, torch.optim.Optimizer]:
         "tb.SGLD": tb.SGLD(params, LR, **OURS),
         "SGD with momentum": torch.optim.SGD(params, LR, 0.9, weight_decay=DECAY),
         "tb.SGHMC": tb.SGHMC(params, LR, 0.9, **OURS),
+        "AdamW": torch.optim.AdamW(params, LR, weight_decay=DECAY, fused=True),
+        "tb.AdamSGHMC": tb.AdamSGHMC(params, LR, warmup=1, **OURS),
     }
 
 

@@ -58,7 +58,7 @@ def test_fused_matches_reference(sizes, dtype, momentum, noise, key, step):
 
 
 @pytest.mark.parametrize("momentum", [False, True])
-@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("adapted", [False, True, "coupled", "decoupled"])
 @pytest.mark.parametrize("bounds", BOUNDS)
 def test_adapting_and_reflecting_match_the_reference(momentum, adapted, bounds):
     for step in (1, 2, 3, 4):

@@ -67,13 +67,16 @@ def test_in_the_interpreter():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "passed, 3 skipped" in done.stdout
+    assert "passed, 4 skipped" in done.stdout
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize(("momentum", "planned"), [(False, False), (True, True)])
-def test_it_compiles_for_an_h100(kernel, momentum, planned, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("momentum", "scaled", "planned"),
+    [(False, True, False), (True, False, True), (True, True, False)],
+)
+def test_it_compiles_for_an_h100(kernel, momentum, scaled, planned, tmp_path, monkeypatch):
     """The interpreter takes much that the compiler refuses, and compiling needs no GPU."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -81,6 +84,7 @@ def test_it_compiles_for_an_h100(kernel, momentum, planned, tmp_path, monkeypatc
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"REAL": triton.language.float32, "STORED": kernel._TYPES[torch.bfloat16]}
     constants |= {"MOMENTUM": momentum, "ADAPTED": True, "BOUNDED": True}
+    constants |= {"SCALED": scaled}
     constants |= {"STACKED": planned, "QUADS": kernel._QUADS}
     signature = dict.fromkeys(kernel._update.arg_names, ("i64",) * 8)
     signature |= dict.fromkeys(kernel._NUMBERS.split(), "*fp64" if planned else "i64")
@@ -117,6 +121,9 @@ def test_float64_keeps_its_precision(kernel, momentum):
 @pytest.mark.parametrize(("step", "bounds"), list(enumerate(BOUNDS, 1)))
 def test_adapting_and_reflecting_match_the_reference(kernel, momentum, step, bounds):
     assert_adapts_and_reflects_as_reference(kernel, momentum, step != 3, bounds, step, DEVICE)
+    if momentum and step < 3:
+        decay = ["coupled", "decoupled"][step % 2]
+        assert_adapts_and_reflects_as_reference(kernel, True, decay, bounds, step, DEVICE)
 
 
 @needs_triton

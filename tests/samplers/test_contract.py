@@ -36,7 +36,7 @@ VARIANTS = [
 def make(request):
     sampler, options = request.param
     # The warm-up sets lr for itself, and has tests of its own.
-    quick = {"warmup": 0, "num_leapfrog": 2, "max_depth": 2}
+    quick = {"warmup": 0, "num_leapfrog": 2, "max_depth": 2, "decoupled_weight_decay": False}
     options = options | {
         k: v for k, v in quick.items() if k in inspect.signature(sampler).parameters
     }

@@ -26,6 +26,10 @@ def sghmc(params):
     return tb.SGHMC(params, 0.02, **SETTINGS)
 
 
+def adam(params):
+    return tb.AdamSGHMC(params, 0.02, num_data=20, weight_decay=0.1, warmup=3, seed=5)
+
+
 def hmc(params):
     return tb.HMC(params, 0.05, num_leapfrog=3, warmup=2, **SETTINGS)
 
@@ -100,7 +104,7 @@ def by_hand(make=sghmc, dtype=torch.float32):
     return samples
 
 
-@pytest.mark.parametrize("make", [sghmc, hmc])
+@pytest.mark.parametrize("make", [sghmc, adam, hmc])
 def test_the_draws_are_those_of_a_plain_loop(make):
     assert_same_bits(fit(Classifier(make)).stack(), by_hand(make).stack())
 

@@ -90,6 +90,22 @@ def after_adaptive_steps(model, rank=0, count=1):
     return weights(model)
 
 
+def after_adam(model, rank=0, count=1):
+    """Its floor is a mean over each whole tensor."""
+    sampler = tb.AdamSGHMC(model.parameters(), 0.01, num_data=N, weight_decay=0.1, warmup=3, seed=5)
+    train(model, sampler, 6, rank, count)
+    return weights(model)
+
+
+def on_ranks_adam(rank, folder):
+    models = sharded(network()), nn.parallel.DistributedDataParallel(network())
+    return [after_adam(model, rank, RANKS) for model in models]
+
+
+def test_adam_sghmc_runs_one_chain_over_shards_and_replicas(results):
+    assert_equal_to_rounding(results[on_ranks_adam], [[after_adam(network())] * 2] * RANKS)
+
+
 def on_ranks_adaptive(rank, folder):
     models = sharded(network()), nn.parallel.DistributedDataParallel(network())
     found = [after_adaptive_steps(model, rank, RANKS) for model in models]

@@ -77,8 +77,8 @@ def trainer_for(model, folder, *, given=None, directory=None, strict=True, **set
     return trainer, samples
 
 
-def by_hand(model):
-    sampler, samples = tb.SGHMC(model.parameters(), **SETTINGS), tb.Samples(model)
+def by_hand(model, sampler=None):
+    sampler, samples = sampler or tb.SGHMC(model.parameters(), **SETTINGS), tb.Samples(model)
     with samples.collect(sampler, burn_in=2, every=2):
         for _ in range(8):
             sampler.zero_grad()
@@ -101,6 +101,18 @@ def test_the_draws_are_those_of_a_plain_loop(make, settings, tmp_path):
     trainer, samples = trainer_for(make(), tmp_path, **settings)
     trainer.train()
     assert_close([samples.stack(), samples.weights], [(e := by_hand(make())).stack(), e.weights])
+
+
+def test_adam_sghmc_gives_the_draws_of_a_plain_loop(tmp_path):
+    def build(model):
+        options = {"num_data": 8, "temperature": 0.01, "seed": 5, "warmup": 3, "eps": 1e-3}
+        return tb.AdamSGHMC(model.parameters(), 1e-3, weight_decay=0.1, **options)
+
+    model, twin = classifier(), classifier()
+    trainer, samples = trainer_for(model, tmp_path, given={"optimizers": (build(model), None)})
+    trainer.train()
+    assert samples.steps == [4, 6, 8]
+    assert_close(samples.stack(), by_hand(twin, build(twin)).stack())
 
 
 def test_a_loss_that_the_trainer_would_sum_is_caught_and_the_fix_works(tmp_path):

@@ -78,10 +78,18 @@ class ChainReader:
             # A weight without a gradient is not sampled.
             if not (moving := [name for name in own if name in grads and own[name].numel()]):
                 continue
+            drawn = (draw or {}).get(f"prior.{label}.precision")
+            alphas = {
+                n: alpha
+                for n in moving
+                if (alpha := self.sampler.precision_of(own[n], group) if drawn is None else drawn)
+                is not None
+            }
             # Under bounds the identity has a term from the edge, which cannot be measured.
-            if self._centre and group.get("bounds") is None:
-                alpha = (draw or {}).get(f"prior.{label}.precision", groups.precision(group))
-                virial = sum(self._virial(n, weights[n], count * grads[n], alpha) for n in moving)
+            if self._centre and group.get("bounds") is None and len(alphas) == len(moving):
+                virial = sum(
+                    self._virial(n, weights[n], count * grads[n], alphas[n]) for n in moving
+                )
                 tables = ((grads[n], padding[own[n]]) for n in moving if own[n] in padding)
                 held = _size(grad[row] for grad, row in tables if not has_gradient(grad, row))
                 configurational[label] = virial / (_size(own[name] for name in moving) - held)

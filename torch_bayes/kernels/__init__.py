@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from . import reference
+from . import adam, reference
 from .noise import stream_key, stream_keys
 from .update import Coefficient, Rule, Update, UpdateKernel
 
@@ -17,6 +17,7 @@ __all__ = [
     "Rule",
     "Update",
     "UpdateKernel",
+    "adam",
     "choose_kernel",
     "keyed_normals",
     "stream_key",

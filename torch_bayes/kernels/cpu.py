@@ -259,6 +259,19 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
         for i in range(size):
             scale, slope = one / (eps + np.sqrt(average[i])), grad[i] + decay * position[i]
             position[i] += noise * np.sqrt(scale) * normals[i] - kick * scale * slope
+    elif job.average:
+        average, eps, retain = (
+            _tile(job.average, first, size, real),
+            real(job.eps),
+            real(job.retain),
+        )
+        scaled, plain = real(job.decay * job.scales_decay), real(job.decay * (1 - job.scales_decay))
+        for i in range(size):
+            scale = eps + np.sqrt(average[i])
+            root = one / np.sqrt(scale)
+            kicked = momentum[i] - kick * root * (grad[i] + (plain + scaled * scale) * position[i])
+            momentum[i] = refreshed = retain * kicked + noise * normals[i]
+            position[i] += glide * root * (kicked + refreshed)
     elif job.friction == 0:
         retain = real(job.retain)
         for i in range(size):

@@ -41,7 +41,8 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
     for update in updates:
         if (position := update.position).numel():
             kind = position.device, update.grad.dtype, type(update.key)
-            parts = update.momentum is None, _adapted(update) is None, update.bounds
+            buffers = update.momentum, update.square_average, update.friction
+            parts = *(buffer is None for buffer in buffers), update.bounds
             alike[*kind, *parts, update.decay, id(update.rule)].append(update)
     for batch in alike.values():
         with torch.cuda.device_of(batch[0].position):
@@ -75,6 +76,7 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
         STORED=_TYPES[first.grad.dtype],
         MOMENTUM=first.momentum is not None,
         ADAPTED=_adapted(first) is not None,
+        SCALED=first.square_average is not None,
         BOUNDED=first.bounds is not None,
         STACKED=isinstance(first.key, Tensor),
         QUADS=_QUADS,
@@ -84,7 +86,7 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
 
 def _adapted(update: Update) -> Tensor | None:
     """No update has both, so they share a slot, which spares each launch 32 arguments."""
-    return update.square_average if update.momentum is None else update.friction
+    return update.square_average if update.friction is None else update.friction
 
 
 def _tagged(word: int) -> int:
@@ -202,6 +204,7 @@ def _move(
     STORED: tl.constexpr,
     MOMENTUM: tl.constexpr,
     ADAPTED: tl.constexpr,
+    SCALED: tl.constexpr,
     BOUNDED: tl.constexpr,
     QUADS: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -222,19 +225,27 @@ def _move(
         inside = (offsets >= span[0]) & (offsets < span[1])
 
     decay, kick, spread, glide, retain = coefficients[0]
-    average_rate, average_until, eps = coefficients[1]
+    average_rate, average_until, eps, scales_decay = coefficients[1]
     friction_rate, base_friction, coldness = coefficients[2]
     first_quad, step, key = stream
     theta = tl.load(position + offsets, inside)
     if STORED != REAL:
         given = _widened(tl.load(rounded + offsets, inside), REAL)
         theta = tl.where(_widened(_narrowed(theta, STORED), REAL) == given, theta, given)
-    slope = _widened(tl.load(grad + offsets, inside), REAL) + decay * theta
+    gradient = _widened(tl.load(grad + offsets, inside), REAL)
+    slope = gradient + decay * theta
     jolt = spread * _normals(first_quad + tl.arange(0, QUADS), step, key).to(REAL)
     if ADAPTED:
         own = tl.load(adapted + offsets, inside)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
-    if MOMENTUM:
+    if MOMENTUM and SCALED:
+        scale = eps + tl.sqrt(own)
+        root = 1 / tl.sqrt(scale)
+        slope = gradient + decay * (1 - scales_decay + scales_decay * scale) * theta
+        kicked = tl.load(momentum + offsets, inside) - kick * root * slope
+        refreshed = retain * kicked + jolt
+        theta += glide * root * (kicked + refreshed)
+    elif MOMENTUM:
         kicked = tl.load(momentum + offsets, inside) - kick * slope
         if ADAPTED:
             # Of p before and after the friction.
@@ -269,7 +280,7 @@ def _move(
 
 
 _NUMBERS = (
-    "step decay kick spread glide retain average_rate average_until eps friction_rate "
+    "step decay kick spread glide retain average_rate average_until eps scales_decay friction_rate "
     "base_friction coldness low high period"
 )
 
@@ -295,6 +306,7 @@ def _update(
     average_rate: tl.tensor,
     average_until: tl.tensor,
     eps: tl.tensor,
+    scales_decay: tl.tensor,
     friction_rate: tl.tensor,
     base_friction: tl.tensor,
     coldness: tl.tensor,
@@ -305,6 +317,7 @@ def _update(
     STORED: tl.constexpr,
     MOMENTUM: tl.constexpr,
     ADAPTED: tl.constexpr,
+    SCALED: tl.constexpr,
     BOUNDED: tl.constexpr,
     STACKED: tl.constexpr,
     QUADS: tl.constexpr,
@@ -346,6 +359,7 @@ def _update(
         _coefficient(average_rate, REAL),
         _coefficient(average_until, REAL),
         _coefficient(eps, REAL),
+        _coefficient(scales_decay, REAL),
     )
     thermostat = (
         _coefficient(friction_rate, REAL),
@@ -366,6 +380,7 @@ def _update(
             STORED,
             MOMENTUM,
             ADAPTED,
+            SCALED,
             BOUNDED,
             QUADS,
             True,
@@ -381,6 +396,7 @@ def _update(
             STORED,
             MOMENTUM,
             ADAPTED,
+            SCALED,
             BOUNDED,
             QUADS,
             False,

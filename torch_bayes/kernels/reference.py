@@ -48,6 +48,13 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
             scale = _preconditioner(average, slope, rule, step)
             slope, noise = slope.mul_(scale), noise * scale.sqrt()
         position.add_(_add_scaled(slope.mul_(-rule.kick), noise, rule.noise))
+    elif average is not None:
+        root = (scale := rule.eps + average.sqrt()).rsqrt()
+        decay = update.decay * (1 - rule.scales_decay + rule.scales_decay * scale)
+        slope = sliced(update.grad).to(position).addcmul(decay, position)
+        kicked = slope.mul_(root).mul_(-rule.kick).add_(momentum)
+        _add_scaled(momentum.copy_(kicked).mul_(rule.retain), noise, rule.noise)
+        _add_scaled(position, kicked.add_(momentum).mul_(root), rule.glide)
     else:
         kicked = slope.mul_(-rule.kick).add_(momentum)
         retain = rule.retain if excess is None else 4 / (2 + rule.base_friction + excess) - 1

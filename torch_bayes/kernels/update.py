@@ -19,9 +19,10 @@ class Rule(NamedTuple):
 
     Each further part has fields of its own, which only an update with that part's tensor reads.
 
-    A preconditioner, for an update without momentum, keeps ``square_average``, V. Up to step
+    A preconditioner keeps ``square_average``, V. Without momentum, and up to step
     ``average_until``, V ← V + max(average_rate, 1/step)·(g² - V). With G = 1/(eps + √V), kick is
-    scaled by G and noise by √G.
+    scaled by G and noise by √G. With momentum, V stays as it is, and √G scales kick and glide. If
+    ``scales_decay`` is 1, decay is divided by G.
 
     A thermostat, for an update with momentum, keeps ``friction``, γ - base_friction, and puts
     (2 - γ)/(2 + γ) in place of retain. With p just after its kick, and
@@ -39,6 +40,7 @@ class Rule(NamedTuple):
     average_rate: Coefficient = 0.0
     average_until: Coefficient = 0.0
     eps: Coefficient = 0.0
+    scales_decay: Coefficient = 0.0
     # The thermostat's.
     friction_rate: Coefficient = 0.0
     base_friction: Coefficient = 0.0

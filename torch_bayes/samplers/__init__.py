@@ -1,5 +1,6 @@
 """Samplers that are ``torch.optim.Optimizer``s."""
 
+from .adam_sghmc import AdamSGHMC
 from .base import Sampler
 from .gibbs import Gibbs
 from .metropolis import HMC, MALA, NUTS, Integrator, RandomWalk, SubsampledMetropolis, Transition
@@ -21,6 +22,7 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "SGNHT",
+    "AdamSGHMC",
     "CyclicalSteps",
     "Gibbs",
     "Integrator",

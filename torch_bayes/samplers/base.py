@@ -120,6 +120,10 @@ class Sampler(torch.optim.Optimizer):
         """A preconditioner: what multiplies lr for each element. None if that is not known yet."""
         return param.new_ones(())
 
+    def precision_of(self, param: Tensor, group: Group) -> float | Tensor | None:
+        """Of the Gaussian prior on a parameter of that group. None if that is not known yet."""
+        return groups.precision(group)
+
     def keyed_noise(self, step: int, draw: int = 0) -> dict[Tensor, Tensor]:
         """Standard normals for each parameter that is not frozen, in float32 or wider.
 

@@ -13,7 +13,7 @@ Bounds = tuple[float | None, float | None]
 
 def of(group: Group) -> tuple[float, float] | None:
     """The group's bounds as numbers, with infinity for an open side."""
-    if (given := group["bounds"]) is None:
+    if (given := group.get("bounds")) is None:
         return None
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     if not is_pair or not all(isinstance(end, numbers.Real | None) for end in given):

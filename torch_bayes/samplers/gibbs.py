@@ -127,6 +127,11 @@ class Gibbs:
                 )
             own, decay = group.get("gibbs", True), torch.as_tensor(groups.weight_decay(group))
             if own is not False and decay.any():
+                if groups.is_decoupled(group):
+                    raise ValueError(
+                        "A decoupled weight_decay is no one precision for Gibbs steps to sample. "
+                        "Give the sampler prior_precision in its place."
+                    )
                 chosen.append((group, self.prior if own is True else _checked(*own)))
         return chosen
 

@@ -107,6 +107,11 @@ def _set(group: Group, name: str, value: Tensor) -> None:
         group[name] = value.item()
 
 
+def is_decoupled(group: Group) -> bool:
+    """Whether its decay is AdamW's, whose precision is not ``precision`` alone."""
+    return bool(group.get("decoupled_weight_decay")) and group["weight_decay"] is not None
+
+
 def is_flat(group: Group) -> bool:
     return not torch.as_tensor(weight_decay(group)).any()
 

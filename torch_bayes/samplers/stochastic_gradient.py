@@ -22,7 +22,7 @@ def sqrt(value: Coefficient) -> Coefficient:
     return value.sqrt() if isinstance(value, Tensor) else math.sqrt(value)
 
 
-class _Move(NamedTuple):
+class KernelMove(NamedTuple):
     #: The parameter, or this rank's shard of it.
     param: Tensor
     state: dict[str, Any]
@@ -45,7 +45,8 @@ class StochasticGradientSampler(OneGradientSampler):
             for param in group.get("params", ()):
                 choose_kernel(param.device, True)
         bounds.check_start(group)
-        return super()._checked_settings(group) | {"bounds": bounds.of(group)}
+        own = {"bounds": bounds.of(group)} if "bounds" in group else {}
+        return super()._checked_settings(group) | own
 
     def rules(self) -> list[Rule]:
         """Each group's coefficients, from its settings as they are now."""
@@ -111,7 +112,7 @@ class StochasticGradientSampler(OneGradientSampler):
 
     def _gather(
         self, rules: Sequence[Rule | None], keys: Mapping[Tensor, Tensor] | None = None
-    ) -> list[_Move]:
+    ) -> list[KernelMove]:
         moves, first_index = [], 0
         for group, rule in zip(self.param_groups, rules, strict=True):
             decay, mirrors = groups.weight_decay(group), bounds.of(group)
@@ -126,11 +127,13 @@ class StochasticGradientSampler(OneGradientSampler):
                     if mirrors is not None:
                         update = update._replace(bounds=mirrors)
                     device = "cpu" if param.is_cpu else param.device  # The first is quicker.
-                    moves.append(_Move(own, state, choose_kernel(device, group["fused"]), update))
+                    moves.append(
+                        KernelMove(own, state, choose_kernel(device, group["fused"]), update)
+                    )
             first_index += len(group["params"])
         return moves
 
-    def _apply(self, moves: list[_Move], step: int | Tensor) -> bool:
+    def _apply(self, moves: list[KernelMove], step: int | Tensor) -> bool:
         """Returns False if a kernel saw a position that is not finite."""
         updates: defaultdict[UpdateKernel, list[Update]] = defaultdict(list)
         for move in moves:

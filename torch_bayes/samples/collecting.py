@@ -96,6 +96,13 @@ class Thinning:
             self._warn_of_left_out(step)
         return due and self.sampler.draw_weight > 0
 
+    def why_no_draw(self) -> str:
+        """A sentence with a space before it, if the sampler is still in its warm-up."""
+        taken, warmup = self.sampler.steps_taken, getattr(self.sampler, "adapting_steps", 0)
+        if not warmup or taken > warmup:
+            return ""
+        return f" After {taken:,} steps the sampler was still within warmup={warmup}: lower that."
+
     def _warn_of_left_out(self, step: int) -> None:
         for name, (param, start, first) in list(self._left_out.items()):
             if step > first + 1:

@@ -29,6 +29,8 @@ from .source import Digests, Source
 class Recorder:
     """Takes the arguments of ``Samples``."""
 
+    _why_empty = ""
+
     def __init__(
         self,
         model: nn.Module,
@@ -129,6 +131,7 @@ class Recorder:
             self._archive.written.add(chain)  # Even one that resumes with no draw left to take.
             with watching(thinning, rewind, take):
                 yield self
+        self._why_empty = thinning.why_no_draw()
 
     @contextlib.contextmanager
     def owning(self) -> Iterator[None]:

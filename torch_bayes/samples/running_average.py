@@ -98,7 +98,7 @@ class RunningAverage:
         if not len(self):
             raise ValueError(
                 "The average is empty. Train inside `with average.collect(sampler)` for at least "
-                "burn_in + every steps, or call add()."
+                "burn_in + every steps, and past any warm-up, or call add()."
             )
         return finite_average(join([self._so_far().result()], joint=joint))
 

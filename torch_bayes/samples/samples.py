@@ -373,8 +373,8 @@ class Samples(Recorder):
     def _view(self) -> View:
         if not (view := self._archive.view()).draws:
             raise ValueError(
-                "These Samples are empty. Train inside `with samples.collect(sampler)` for at "
-                "least burn_in + every steps, or call add()."
+                f"These Samples are empty.{self._why_empty} Train inside `with samples.collect("
+                "sampler)` for at least burn_in + every steps, or call add()."
             )
         return view
 
