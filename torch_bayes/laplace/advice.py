@@ -42,8 +42,8 @@ def of_fit(
     return Forecast("Fitting and factorising the curvature", cheaper, examples, cube)
 
 
-def of_step(job: str, chosen: Sequence[Batch]) -> Forecast:
-    cheaper = f"Fewer rows= are quicker. For a large network {_LAST_LAYER}"
+def of_step(job: str, plan: Plan, chosen: Sequence[Batch]) -> Forecast:
+    cheaper = "Fewer rows= are quicker." if plan.head_only else _LAST_LAYER
     return Forecast(job, cheaper, sum(batch.size() for batch in chosen))
 
 

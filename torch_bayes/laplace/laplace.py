@@ -205,7 +205,7 @@ class Laplace(Approximation):
         refined, start = fit.with_curvatures(self._refined), Adjustment(prior=self.adjustment.prior)
         with fit.network.differentiating():
             chosen, share = examples.for_calibration(fit, likelihood, data, rows, held_out)
-            forecast = advice.of_step("Calibrating", chosen)
+            forecast = advice.of_step("Calibrating", fit.plan, chosen)
             weights = WeightGaussian.of(refined, hyper, start).for_job(None, forecast)
             calibrator = Calibrator(weights, likelihood, self.link, self._draws)
             if likelihood.squashing:
@@ -393,7 +393,7 @@ class Laplace(Approximation):
         self, fit: Fit, data: Any, rows: int | None = None, rounds: int = 3
     ) -> variational.Refinement:
         chosen = examples.for_refinement(fit, self.likelihood, data, rows, self._seed)
-        forecast = advice.of_step("Refining", chosen * rounds)
+        forecast = advice.of_step("Refining", fit.plan, chosen * rounds)
         settings = self.link, self._mc_samples, self._seed, forecast
         return variational.Refinement(
             fit, self._hyperparameters(), self.likelihood, chosen, *settings

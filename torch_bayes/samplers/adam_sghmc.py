@@ -110,7 +110,8 @@ class AdamSGHMC(StochasticGradientSampler):
                 "first, or build tb.AdamSGHMC with a warmup."
             )
         given = [_taken_over(group, settings) for group in optimizer.param_groups]
-        self = cls(given, **{"warmup": 0} | settings)
+        settings.setdefault("warmup", 0)
+        self = cls(given, **settings)
         for group, source in zip(self.param_groups, optimizer.param_groups, strict=True):
             for param in (p for p in group["params"] if optimizer.state.get(p)):
                 theirs, state = optimizer.state[param], self._state_of(param)
@@ -234,7 +235,7 @@ def _taken_over(group: Group, settings: Mapping[str, Any]) -> Group:
     if group["maximize"]:
         raise ValueError("This optimizer maximises, and a sampler needs a loss: negate it.")
     own = {name: group[name] for name in ("betas", "weight_decay", "decoupled_weight_decay")}
-    own["lr"] = float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+    own["lr"] = float(next(group[name] for name in ("max_lr", "initial_lr", "lr") if name in group))
     replaced = settings.keys() | ({"weight_decay"} if "prior_precision" in settings else set())
     kept = {name: group[name] for name in ("params", "name") if name in group}
     return kept | {name: value for name, value in own.items() if name not in replaced}

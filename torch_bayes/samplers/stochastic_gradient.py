@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class KernelMove(NamedTuple):
 class StochasticGradientSampler(OneGradientSampler):
     """A sampler whose step is one kernel update, with coefficients given by ``_rule``."""
 
-    fast_loop = "planned"
+    fast_loop: ClassVar[Literal["planned", "requests"] | None] = "planned"
 
     def _rule(self, group: Group, lr: Coefficient, num_data: int, temperature: float) -> Rule:
         raise NotImplementedError
