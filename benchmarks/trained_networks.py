@@ -147,7 +147,7 @@ def reviews(data: Path) -> Sets:
     train = train.sample(frac=1, random_state=0)
     prose = re.findall(r"[A-Z][a-z ,]{50,200}\.", " ".join(" ".join(topics.values()).split()))
     manual = pd.DataFrame({"text": sorted(set(prose))})
-    return Sets(*map(batches, (train[:6000], dev, train[6000:], test, manual[::2], manual[1::2])))
+    return Sets(*map(batches, (train[:3000], dev, train[6000:], test, manual[::2], manual[1::2])))
 
 
 TASKS = {
