@@ -16,12 +16,13 @@ def assert_adapts_and_reflects_as_reference(kernel, momentum, adapted, bounds, s
     """In float64, so that no element is on two sides of a mirror by rounding.
 
     With momentum, ``adapted`` is True for a thermostat, or names a preconditioner's kind of decay.
+    The prior has a mean at even steps.
     """
     rule, results = RULE._replace(scales_decay=float(adapted == "decoupled")), []
     for each in (kernel, reference):
         generator = torch.Generator().manual_seed(0)
-        tensors = torch.randn(4, 2, 515, dtype=torch.float64, generator=generator).to(device)
-        position, grad, buffer, own = tensors
+        tensors = torch.randn(5, 2, 515, dtype=torch.float64, generator=generator).to(device)
+        position, grad, buffer, own, mean = tensors
         own.abs_().clamp_(max=1.5)
         parts = position, grad, buffer if momentum else None, 0.1, rule
         keys = stream_keys(5, range(2), 1, tensors.device)
@@ -30,7 +31,9 @@ def assert_adapts_and_reflects_as_reference(kernel, momentum, adapted, bounds, s
             if adapted
             else {}
         )
-        each.apply([Update(*parts, keys, **state, bounds=bounds)], step)
+        each.apply(
+            [Update(*parts, keys, **state, mean=None if step % 2 else mean, bounds=bounds)], step
+        )
         results.append(tensors)
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)  # The normals are float32.
 

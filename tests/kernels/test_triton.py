@@ -84,7 +84,7 @@ def test_it_compiles_for_an_h100(kernel, momentum, scaled, planned, tmp_path, mo
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"REAL": triton.language.float32, "STORED": kernel._TYPES[torch.bfloat16]}
     constants |= {"MOMENTUM": momentum, "ADAPTED": True, "BOUNDED": True}
-    constants |= {"SCALED": scaled}
+    constants |= {"SCALED": scaled, "CENTRED": momentum}
     constants |= {"STACKED": planned, "QUADS": kernel._QUADS}
     signature = dict.fromkeys(kernel._update.arg_names, ("i64",) * 8)
     signature |= dict.fromkeys(kernel._NUMBERS.split(), "*fp64" if planned else "i64")
@@ -121,8 +121,8 @@ def test_float64_keeps_its_precision(kernel, momentum):
 @pytest.mark.parametrize(("step", "bounds"), list(enumerate(BOUNDS, 1)))
 def test_adapting_and_reflecting_match_the_reference(kernel, momentum, step, bounds):
     assert_adapts_and_reflects_as_reference(kernel, momentum, step != 3, bounds, step, DEVICE)
-    if momentum and step < 3:
-        decay = ["coupled", "decoupled"][step % 2]
+    if momentum:
+        decay = ["coupled", "decoupled"][step < 3]
         assert_adapts_and_reflects_as_reference(kernel, True, decay, bounds, step, DEVICE)
 
 

@@ -60,7 +60,7 @@ def after_noise_alone(model, **settings):
 
 NOISE_CASES = [
     (torch.float32, {}),
-    (torch.bfloat16, {}),
+    (torch.bfloat16, {"prior_mean": 3.0}),
     (torch.float16, {"prior_precision": torch.tensor(2.0)}),
 ]
 
@@ -92,7 +92,8 @@ def after_adaptive_steps(model, rank=0, count=1):
 
 def after_adam(model, rank=0, count=1):
     """Its floor is a mean over each whole tensor."""
-    sampler = tb.AdamSGHMC(model.parameters(), 0.01, num_data=N, weight_decay=0.1, warmup=3, seed=5)
+    prior = {"weight_decay": 0.1, "prior_mean": "initial"}
+    sampler = tb.AdamSGHMC(model.parameters(), 0.01, num_data=N, warmup=3, seed=5, **prior)
     train(model, sampler, 6, rank, count)
     return weights(model)
 

@@ -88,7 +88,7 @@ class ChainReader:
             # Under bounds the identity has a term from the edge, which cannot be measured.
             if self._centre and group.get("bounds") is None and len(alphas) == len(moving):
                 virial = sum(
-                    self._virial(n, weights[n], count * grads[n], alphas[n]) for n in moving
+                    self._virial(n, own[n], weights[n], count * grads[n], alphas[n]) for n in moving
                 )
                 tables = ((grads[n], padding[own[n]]) for n in moving if own[n] in padding)
                 held = _size(grad[row] for grad, row in tables if not has_gradient(grad, row))
@@ -119,13 +119,14 @@ class ChainReader:
         largest = draw_weight**2 if self.sampler.has_inertia else draw_weight
         return peak_lr(group) * min(1, largest / peak)  # A thinned store has merged weights.
 
-    def _virial(self, name: str, weight: Tensor, slope: Tensor, precision: float | Tensor) -> float:
+    def _virial(
+        self, name: str, param: Tensor, weight: Tensor, slope: Tensor, precision: float | Tensor
+    ) -> float:
         """(θ − c)·∇U has the mean d·T for any constant c, and the least variance at the mean."""
-        wide = weight.to(self._centre[name])
+        wide, mean = weight.to(self._centre[name]), self.sampler.mean_of(param)
         pull = precision.detach().to(wide) if isinstance(precision, Tensor) else precision
-        return torch.dot(
-            (wide - self._centre[name]).flatten(), (slope + pull * wide).flatten()
-        ).item()
+        slope = slope + pull * (wide if mean is None else wide - mean.to(wide))
+        return torch.dot((wide - self._centre[name]).flatten(), slope.flatten()).item()
 
     def _move_centre(self, weights: Snapshot) -> None:
         """An average of earlier readings that forgets the first ones."""

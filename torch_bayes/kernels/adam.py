@@ -26,6 +26,8 @@ def apply(settings: AdamSettings, count: int, updates: Sequence[Update], _: int 
     for update in updates:
         if update.rounded is not None:
             follow(update.position, update.rounded)
+    if any(update.mean is not None for update in updates):  # Torch's decay knows only zero.
+        updates = [_decayed(update, settings) for update in updates]
     steps = [
         torch.full((), count - 1.0, dtype=torch.float32, device=u.position.device) for u in updates
     ]
@@ -51,3 +53,14 @@ def apply(settings: AdamSettings, count: int, updates: Sequence[Update], _: int 
             update.rounded.copy_(update.position)
     torch.autograd.graph.increment_version([update.position for update in updates])
     return True
+
+
+def _decayed(update: Update, settings: AdamSettings) -> Update:
+    """The rest of the update, once its decay has been applied."""
+    position, grad = update.position, update.grad
+    mean = position.new_zeros(()) if update.mean is None else update.mean
+    if settings.is_decoupled:
+        position.lerp_(mean, settings.lr * update.decay)
+    else:
+        grad = (position - mean).mul_(update.decay).add_(grad)
+    return update._replace(grad=grad, decay=0.0)

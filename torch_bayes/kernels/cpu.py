@@ -2,7 +2,8 @@
 
 Each thread takes chunks from a shared counter and works through them a tile at a time, with the
 tile's noise on its stack. An element's result depends on neither its shard, chunk nor thread.
-A tile passes through stages: noise, widening from 16 bits, the move, reflection, and rounding back.
+A tile passes through stages: noise, widening from 16 bits, the pull of a prior's mean, the move,
+reflection, and rounding back.
 
 All compiled code stays in this file, because numba's cache notices edits to one file only.
 """
@@ -33,7 +34,7 @@ _ELEMENTS_PER_THREAD = 2 * _CHUNK  # With fewer, waking a thread costs more than
 # The threads read a table with one job for each tensor, and a job of size 0 at its end.
 _JOB_FIELDS = {
     **dict.fromkeys(("position", "grad", "momentum", "rounded", "average", "friction"), "Q"),
-    **dict.fromkeys(("key", "keys", "step"), "Q"),
+    **dict.fromkeys(("mean", "key", "keys", "step"), "Q"),
     **dict.fromkeys(("chains", "size", "start", "type", "next_chunk", "diverged"), "q"),
     **dict.fromkeys(("decay", *Rule._fields, "low", "high", "period"), "d"),
 }
@@ -58,7 +59,7 @@ def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
     """Apply ``updates`` in place; see ``UpdateKernel``."""
     jobs, written, elements = array.array("q"), [], 0
     for update in updates:
-        position, grad, momentum, decay, rule, key, rounded, start, average, friction, _ = update
+        position, grad, momentum, decay, rule, key, rounded, start, average, friction, *_ = update
         if size := position.numel():
             addresses = (
                 position.data_ptr(),
@@ -67,6 +68,7 @@ def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
                 0 if rounded is None else rounded.data_ptr(),
                 0 if average is None else average.data_ptr(),
                 0 if friction is None else friction.data_ptr(),
+                0 if update.mean is None else update.mean.data_ptr(),
             )
             keys = (
                 (key, 0, step, 1) if isinstance(key, int) else (0, key.data_ptr(), step, len(key))
@@ -92,14 +94,20 @@ def _pointer(typing_context: Any, address: Any) -> Any:
     return types.voidptr(types.uint64), generate
 
 
-@intrinsic
-def _tile_on_stack(typing_context: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        memory = cgutils.alloca_once(builder, cgutils.int32_t, size=_TILE)
-        memory.align = _CACHE_LINE
-        return builder.bitcast(memory, cgutils.voidptr_t)
+def _allocator(words: int) -> Any:
+    @intrinsic
+    def on_stack(typing_context: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            memory = cgutils.alloca_once(builder, cgutils.int32_t, size=words)
+            memory.align = _CACHE_LINE
+            return builder.bitcast(memory, cgutils.voidptr_t)
 
-    return types.voidptr(), generate
+        return types.voidptr(), generate
+
+    return on_stack
+
+
+_tile_on_stack, _wide_tile_on_stack = _allocator(_TILE), _allocator(2 * _TILE)
 
 
 @intrinsic
@@ -236,6 +244,21 @@ def _tile(address: Any, first: int, size: int, kind: Any) -> Any:
 
 
 @_compiled
+def _pulled(job: Any, first: int, grad: Any, position: Any, real: Any) -> Any:
+    """The gradient, with the decay's pull towards the prior's mean."""
+    size, decay = len(grad), real(job.decay)
+    mean, pulled = _tile(job.mean, first, size, real), carray(_wide_tile_on_stack(), size, real)
+    if job.momentum and job.average and job.scales_decay:
+        average, eps = _tile(job.average, first, size, real), real(job.eps)
+        for i in range(size):
+            pulled[i] = grad[i] + decay * (eps + np.sqrt(average[i])) * (position[i] - mean[i])
+    else:
+        for i in range(size):
+            pulled[i] = grad[i] + decay * (position[i] - mean[i])
+    return pulled
+
+
+@_compiled
 def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
     """Apply the job's ``Rule`` to one tile, in the precision ``real``."""
     size = len(grad)
@@ -245,6 +268,8 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
     )
     decay, kick, noise, glide = real(job.decay), real(job.kick), real(job.noise), real(job.glide)
     one = real(1)
+    if job.mean:
+        grad, decay = _pulled(job, first, grad, position, real), real(0)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
     if job.momentum == 0 and job.average == 0:
         for i in range(size):
@@ -265,7 +290,7 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
             real(job.eps),
             real(job.retain),
         )
-        scaled, plain = real(job.decay * job.scales_decay), real(job.decay * (1 - job.scales_decay))
+        scaled, plain = decay * real(job.scales_decay), decay * real(1 - job.scales_decay)
         for i in range(size):
             scale = eps + np.sqrt(average[i])
             root = one / np.sqrt(scale)
@@ -349,6 +374,8 @@ def _prefetch(job: Any, first: int, size: int) -> None:
             _prefetch_to_write(job.average + uint64(offset))
         if job.friction:
             _prefetch_to_write(job.friction + uint64(offset))
+        if job.mean:
+            _prefetch_to_read(job.mean + uint64(offset))
         if job.rounded:
             _prefetch_to_write(job.rounded + uint64(offset // 2))
 

@@ -41,7 +41,7 @@ def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
     for update in updates:
         if (position := update.position).numel():
             kind = position.device, update.grad.dtype, type(update.key)
-            buffers = update.momentum, update.square_average, update.friction
+            buffers = update.momentum, update.square_average, update.friction, update.mean
             parts = *(buffer is None for buffer in buffers), update.bounds
             alike[*kind, *parts, update.decay, id(update.rule)].append(update)
     for batch in alike.values():
@@ -67,9 +67,13 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
     slots = next(count for count in _SLOTS if count >= len(jobs))
     jobs += [[_tagged(programs)] * len(jobs[0])] * (slots - len(jobs))  # No program reaches these.
 
+    # Most launches have no means, and are spared their arguments.
+    means = [update.mean.data_ptr() for update in updates if update.mean is not None]
+    means += [0] * (slots - len(means) if means else 1)
     first = updates[0]
     _update[(programs,)](
         *zip(*jobs, strict=True),
+        tuple(map(_tagged, means)),
         step,
         *map(_passed, (first.decay, *first.rule, *first.mirrors)),
         REAL=_TYPES[first.position.dtype],
@@ -77,6 +81,7 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
         MOMENTUM=first.momentum is not None,
         ADAPTED=_adapted(first) is not None,
         SCALED=first.square_average is not None,
+        CENTRED=first.mean is not None,
         BOUNDED=first.bounds is not None,
         STACKED=isinstance(first.key, Tensor),
         QUADS=_QUADS,
@@ -205,6 +210,7 @@ def _move(
     MOMENTUM: tl.constexpr,
     ADAPTED: tl.constexpr,
     SCALED: tl.constexpr,
+    CENTRED: tl.constexpr,
     BOUNDED: tl.constexpr,
     QUADS: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -215,11 +221,12 @@ def _move(
     momentum = addresses[2].to(tl.pointer_type(REAL))
     rounded = addresses[3].to(tl.pointer_type(STORED))
     adapted = addresses[4].to(tl.pointer_type(REAL))
+    centre = addresses[5].to(tl.pointer_type(REAL))
     offsets = tl.arange(0, 4 * QUADS)
     if WHOLE:  # Lets the compiler move 16 bytes at a time.
         position, grad = tl.multiple_of(position, 16), tl.multiple_of(grad, 16)
         momentum, rounded = tl.multiple_of(momentum, 16), tl.multiple_of(rounded, 16)
-        adapted = tl.multiple_of(adapted, 16)
+        adapted, centre = tl.multiple_of(adapted, 16), tl.multiple_of(centre, 16)
         inside = offsets < span[1] // 4 * 4
     else:
         inside = (offsets >= span[0]) & (offsets < span[1])
@@ -233,7 +240,8 @@ def _move(
         given = _widened(tl.load(rounded + offsets, inside), REAL)
         theta = tl.where(_widened(_narrowed(theta, STORED), REAL) == given, theta, given)
     gradient = _widened(tl.load(grad + offsets, inside), REAL)
-    slope = gradient + decay * theta
+    offset = theta - tl.load(centre + offsets, inside) if CENTRED else theta
+    slope = gradient + decay * offset
     jolt = spread * _normals(first_quad + tl.arange(0, QUADS), step, key).to(REAL)
     if ADAPTED:
         own = tl.load(adapted + offsets, inside)
@@ -241,7 +249,7 @@ def _move(
     if MOMENTUM and SCALED:
         scale = eps + tl.sqrt(own)
         root = 1 / tl.sqrt(scale)
-        slope = gradient + decay * (1 - scales_decay + scales_decay * scale) * theta
+        slope = gradient + decay * (1 - scales_decay + scales_decay * scale) * offset
         kicked = tl.load(momentum + offsets, inside) - kick * root * slope
         refreshed = retain * kicked + jolt
         theta += glide * root * (kicked + refreshed)
@@ -297,6 +305,7 @@ def _update(
     adapteds: tl.tuple,
     key_lows: tl.tuple,
     key_highs: tl.tuple,
+    means: tl.tuple,
     step: tl.tensor,
     decay: tl.tensor,
     kick: tl.tensor,
@@ -318,6 +327,7 @@ def _update(
     MOMENTUM: tl.constexpr,
     ADAPTED: tl.constexpr,
     SCALED: tl.constexpr,
+    CENTRED: tl.constexpr,
     BOUNDED: tl.constexpr,
     STACKED: tl.constexpr,
     QUADS: tl.constexpr,
@@ -346,7 +356,8 @@ def _update(
     momentum = _pick(momenta, slot) + wide if MOMENTUM else position
     rounded = _pick(roundeds, slot) + stored if STORED != REAL else position
     adapted = _pick(adapteds, slot) + wide if ADAPTED else position
-    addresses = position, grad, momentum, rounded, adapted
+    centre = _pick(means, slot) + wide if CENTRED else position
+    addresses = position, grad, momentum, rounded, adapted, centre
     stream = (start + first) // 4, step, key
     motion = (
         _coefficient(decay, REAL),
@@ -368,7 +379,7 @@ def _update(
     )
     coefficients = motion, preconditioner, thermostat
     mirrors = _coefficient(low, REAL), _coefficient(high, REAL), _coefficient(period, REAL)
-    is_aligned = (position | grad | momentum | rounded | adapted) % 16 == 0
+    is_aligned = (position | grad | momentum | rounded | adapted | centre) % 16 == 0
     if is_aligned & (span[0] == 0) & (span[1] % 4 == 0):
         _move(
             addresses,
@@ -381,6 +392,7 @@ def _update(
             MOMENTUM,
             ADAPTED,
             SCALED,
+            CENTRED,
             BOUNDED,
             QUADS,
             True,
@@ -397,6 +409,7 @@ def _update(
             MOMENTUM,
             ADAPTED,
             SCALED,
+            CENTRED,
             BOUNDED,
             QUADS,
             False,

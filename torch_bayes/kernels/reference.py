@@ -35,7 +35,8 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
     rule, position = update.rule, sliced(update.position)
     if update.rounded is not None:
         follow(position, sliced(update.rounded))
-    slope = sliced(update.grad).to(position).add(position, alpha=update.decay)
+    offset = position if update.mean is None else position - sliced(update.mean)
+    slope = sliced(update.grad).to(position).add(offset, alpha=update.decay)
     noise = position.new_zeros(())
     if isinstance(rule.noise, Tensor) or rule.noise:
         count, start = position.shape[1], update.start + part.start
@@ -51,7 +52,7 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
     elif average is not None:
         root = (scale := rule.eps + average.sqrt()).rsqrt()
         decay = update.decay * (1 - rule.scales_decay + rule.scales_decay * scale)
-        slope = sliced(update.grad).to(position).addcmul(decay, position)
+        slope = sliced(update.grad).to(position).addcmul(decay, offset)
         kicked = slope.mul_(root).mul_(-rule.kick).add_(momentum)
         _add_scaled(momentum.copy_(kicked).mul_(rule.retain), noise, rule.noise)
         _add_scaled(position, kicked.add_(momentum).mul_(root), rule.glide)

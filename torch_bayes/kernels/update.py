@@ -12,7 +12,7 @@ FRICTION_RANGE = (-1.0, 2.0)  # At 2 the old momentum is forgotten, so more woul
 
 
 class Rule(NamedTuple):
-    """The coefficients of an update. With g = grad + decay·θ and z standard normal:
+    """The coefficients of an update. With g = grad + decay·(θ - mean) and z standard normal:
 
     without momentum   θ ← θ - kick·g + noise·z
     with momentum p    p ← p - kick·g;  θ ← θ + glide·p;  p ← retain·p + noise·z;  θ ← θ + glide·p
@@ -69,6 +69,8 @@ class Update(NamedTuple):
     #: A preconditioner's state, and a thermostat's: see ``Rule``.
     square_average: Tensor | None = None
     friction: Tensor | None = None
+    #: The prior's centre. None is zero.
+    mean: Tensor | None = None
     #: Mirrors. A step that passes one goes on behind it, and its momentum turns round.
     bounds: tuple[float, float] | None = None
 

@@ -143,9 +143,8 @@ class ExactChains(SeparateChains):
         return point
 
     def _target(self, chain: int) -> Target:
-        param_groups = self.samplers[chain].param_groups
-        members = starting.members_of(param_groups)
-        return starting.target_of(self._closures[chain], members, param_groups[0])
+        members = starting.members_of(sampler := self.samplers[chain])
+        return starting.target_of(self._closures[chain], members, sampler.param_groups[0])
 
     def _closure(self, chain: int) -> Tensor:
         """One chain's loss alone, for a model that cannot be batched."""
@@ -153,7 +152,7 @@ class ExactChains(SeparateChains):
         if not sampler.uses_gradients:
             return self.objective.value(weights, buffers, self._whole)
         grads, loss = self.objective.by_autograd(weights, buffers, self._whole)
-        for member, grad in zip(starting.members_of(sampler.param_groups), grads, strict=True):
+        for member, grad in zip(starting.members_of(sampler), grads, strict=True):
             member.param.grad = grad.to(member.param.device)
         return loss
 

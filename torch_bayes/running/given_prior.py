@@ -29,10 +29,12 @@ def make_way_for_prior(sampler: Sampler, extra: Mapping[nn.Parameter, str]) -> N
             raise ValueError("prior= needs the same num_data in every group.")
         if has_own_prior(group, extra):
             group.setdefault("name", f"group {index}")  # Its place changes under Gibbs steps.
-        elif not groups.is_flat(group):
+        elif not groups.is_flat(group) or any(
+            sampler.mean_of(p) is not None for p in group["params"]
+        ):
             raise ValueError(
                 "The sampler has a prior of its own, so with prior= it would count twice. Leave "
-                "out its prior_precision and weight_decay, or leave out prior=."
+                "out its prior_precision, weight_decay and prior_mean, or leave out prior=."
             )
         elif sampler.reads_either_prior:
             group |= {"weight_decay": 0.0, "prior_precision": None}

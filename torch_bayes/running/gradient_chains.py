@@ -147,8 +147,10 @@ class GradientChains(Chains):
         if self._tied is None:
             self._find_tied(grads)
         for stack, grad in zip(self.weights.values(), grads, strict=True):
-            decay = self._decays.get(stack)
-            stack.grad = grad if decay is None else grad.addcmul(decay, stack)
+            if (decay := self._decays.get(stack)) is not None:
+                mean = self.sampler.mean_of(stack)
+                grad = grad.addcmul(decay, stack if mean is None else stack - mean)
+            stack.grad = grad
         number = int(numbers[step]) if numbers.is_cpu else numbers[step]
         self.sampler.move(rules_at(rules, step), number, self._keys)
         for stack in self.weights.values():

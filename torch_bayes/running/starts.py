@@ -63,11 +63,13 @@ def _priors(subject: Subject, template: Template, names: list[str]) -> dict[str,
     priors: dict[str, Distribution] = {}
     for group in template.sampler.param_groups:
         precision = torch.as_tensor(groups.precision(group), dtype=torch.float64)
-        for name in (params[param] for param in group["params"] if param in params):
+        for param, name in ((param, params[param]) for param in group["params"] if param in params):
             if name[6:] in given:
                 priors[name] = given[name[6:]]
             elif precision.all():
-                priors[name] = Normal(0 * precision, precision.rsqrt())
+                mean = template.sampler.mean_of(param)
+                centre = 0 * precision if mean is None else mean.to(precision)
+                priors[name] = Normal(centre, precision.rsqrt())
             else:
                 raise ValueError(
                     f'init="prior" cannot draw {name[6:]} from a flat prior. Pass prior=, or give '

@@ -136,6 +136,8 @@ class SteppedChains(SeparateChains):
         if sampler is template.sampler:
             raise ValueError("sampler must return a new sampler at each call: one for each chain.")
         sampler.param_groups = copy.deepcopy(template.sampler.param_groups, dict(stand_ins))
+        # "initial" is the model's weights, wherever this chain starts.
+        sampler.prior_means = copy.deepcopy(template.sampler.prior_means, dict(stand_ins))
         for group in sampler.param_groups:
             group["chain"] += chain
         state = sampler.state.items()

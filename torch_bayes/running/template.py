@@ -55,9 +55,10 @@ class Template(NamedTuple):
 
     def settings(self) -> dict[str, Any]:
         """All that must stay the same for a run to resume."""
-        gibbs = self.gibbs
+        gibbs, own = self.gibbs, self.sampler.state_dict()["param_groups"]
+        means = [mean for p, mean in self.sampler.prior_means.waiting.items() if p.requires_grad]
         return {
-            "sampler": [type(self.sampler).__name__, self.sampler.state_dict()["param_groups"]],
+            "sampler": [type(self.sampler).__name__, own, *means],
             "prior": self.penalty and self.penalty.distributions,
             "gibbs": gibbs and [gibbs.prior, gibbs.noise_prior, gibbs.likelihood, self.gibbs_every],
         }

@@ -88,6 +88,8 @@ class Trajectories:
         )
         lengths = first.momentum.new_tensor([row.step for row in rows])
         inputs = [*map(torch.stack, columns), lengths]
+        if first.target.mean is not None:
+            inputs.append(first.target.mean.expand(len(rows), -1))
         is_unrolled = self.required and self.device.type == "cpu" and first.steps >= _LONG
         strides, rest = divmod(first.steps, _STRIDE) if is_unrolled else (0, first.steps)
         calls: list[Function] = []
@@ -117,8 +119,10 @@ class Trajectories:
     def _steps(
         self, count: int, shares: Shares, num_data: int, buffers: Snapshot, *tensors: Tensor
     ) -> list[Tensor]:
-        position, grad, momentum, root, precisions, length = tensors
-        potential = _Batched(functools.partial(self._evaluate, buffers), precisions, num_data)
+        position, grad, momentum, root, precisions, length, *mean = tensors
+        potential = _Batched(
+            functools.partial(self._evaluate, buffers), precisions, num_data, *mean
+        )
         end, metric = Point(position, math.nan, grad), Metric(length * root)
         for _ in range(count):
             end, momentum = integrate(potential, metric, end, momentum, 1.0, 1, shares)
@@ -160,10 +164,8 @@ class Trajectories:
 
 
 class _Batched(Potential):
-    def __init__(
-        self, evaluate: Callable[[Tensor], Point], precisions: Tensor, num_data: int
-    ) -> None:
-        super().__init__(precisions, num_data)
+    def __init__(self, evaluate: Callable[[Tensor], Point], *of_potential: Any) -> None:
+        super().__init__(*of_potential)
         self._evaluate = evaluate
 
     def evaluate(self, position: Tensor) -> Point:

@@ -16,6 +16,7 @@ from ..distributed import shards
 from ..kernels import Coefficient, Rule, UpdateKernel, adam
 from . import groups
 from .groups import REQUIRED, Group, common_settings
+from .means import PriorMean
 from .stochastic_gradient import KernelMove, StochasticGradientSampler, sqrt
 
 # The floors keep a weight whose gradient was idle in the warm-up from leaping.
@@ -40,6 +41,7 @@ class AdamSGHMC(StochasticGradientSampler):
         weight_decay: As in ``torch.optim.AdamW``, or with ``decoupled_weight_decay=False`` as in
             ``torch.optim.Adam`` and the other samplers.
         prior_precision: In its place, a Gaussian prior as for ``SGLD``. It is never decoupled.
+        prior_mean: As for ``SGLD``. Either kind of decay pulls towards it, in the warm-up too.
         temperature: T. Deep networks usually predict best well below 1, such as at 0.01.
         warmup: The steps of AdamW, which give no draw. Half of the training is a good start.
         num_data, seed, chain, fused: As for ``SGLD``.
@@ -71,6 +73,7 @@ class AdamSGHMC(StochasticGradientSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -80,7 +83,7 @@ class AdamSGHMC(StochasticGradientSampler):
         fused: bool | None = None,
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"betas": betas, "warmup": warmup, "eps": eps, "fused": fused}
         super().__init__(params, defaults | {"decoupled_weight_decay": decoupled_weight_decay})

@@ -13,9 +13,10 @@ from ..checks import as_count, as_seed
 from ..distributed import shards
 from ..distributed.ranks import Ranks, has_peers, ranks_holding
 from ..priors.padding import row_of
-from . import agreement, groups, working
+from . import agreement, groups, means, working
 from .groups import Group
 from .lookout import Lookout
+from .means import PriorMeans
 from .padding import Gradients, Padding
 
 Loss = TypeVar("Loss")
@@ -31,7 +32,7 @@ class _Spread(NamedTuple):
 class Sampler(torch.optim.Optimizer):
     """The base of all samplers. For mean loss L, N = num_data and T = temperature, each targets
 
-        p(θ) ∝ exp(−N · (L(θ) + weight_decay · ‖θ‖² / 2) / T)
+        p(θ) ∝ exp(−N · (L(θ) + weight_decay · ‖θ − prior_mean‖² / 2) / T)
 
     Everything that a sampler knows is in its ``param_groups`` and ``state``, so checkpoints,
     ``deepcopy`` and pickle all resume bit for bit.
@@ -90,12 +91,16 @@ class Sampler(torch.optim.Optimizer):
         if defaults["num_data"] is groups.REQUIRED:
             raise TypeError(f"{type(self).__name__} needs num_data. {groups.NUM_DATA_HINT}")
         defaults = {**defaults, "seed": as_seed(defaults["seed"]), "origin": 0}
+        if self.reads_either_prior:
+            self.prior_means = PriorMeans(defaults.pop(means.NAME, None))
         super().__init__(params, defaults | self._checked_settings(defaults))
+        self.prior_means.check_used()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {param for group in self.param_groups for param in group["params"]}
         padding = self.padding_rows.among(own)
-        return super().__getstate__() | ({"padding_rows": padding} if padding.rows else {})
+        state = super().__getstate__() | {"prior_means": self.prior_means}
+        return state | ({"padding_rows": padding} if padding.rows else {})
 
     @property
     def adapting_steps(self) -> int:
@@ -124,6 +129,10 @@ class Sampler(torch.optim.Optimizer):
         """Of the Gaussian prior on a parameter of that group. None if that is not known yet."""
         return groups.precision(group)
 
+    def mean_of(self, param: Tensor) -> Tensor | None:
+        """That prior's centre, which broadcasts to the parameter. None is zero."""
+        return self.prior_means.of(param, self.state) if self.reads_either_prior else None
+
     def keyed_noise(self, step: int, draw: int = 0) -> dict[Tensor, Tensor]:
         """Standard normals for each parameter that is not frozen, in float32 or wider.
 
@@ -141,6 +150,11 @@ class Sampler(torch.optim.Optimizer):
     def padding_rows(self) -> Padding:
         """What ``keep_padding`` has found. It belongs to the model, and so is in no checkpoint."""
         return Padding()
+
+    @functools.cached_property
+    def prior_means(self) -> PriorMeans:
+        """For the library's own use: see ``mean_of``."""
+        return PriorMeans()
 
     @functools.cached_property
     def _lookout(self) -> Lookout:
@@ -246,11 +260,13 @@ class Sampler(torch.optim.Optimizer):
             if group.get(name) and name not in self.defaults:
                 raise ValueError(f"{type(self).__name__} has no {name}: remove it from the group.")
 
-        self._lookout.check_keys(self, group)
+        self._lookout.check_keys(self, {k: v for k, v in group.items() if k != means.NAME})
         super().add_param_group(group)
         self.param_groups.pop()  # Until it has passed the checks.
         groups.check_parameters(group["params"])
         group |= self._checked_settings(group)
+        if self.reads_either_prior:
+            self.prior_means.learn(group)
         if not groups.has_prior(group) and all(map(groups.has_prior, self.param_groups)):
             warnings.warn(
                 "Neither prior_precision nor weight_decay is given, so the prior is flat, and "
@@ -318,7 +334,10 @@ class Sampler(torch.optim.Optimizer):
 
     def _setting_values(self) -> list[Any]:
         names = sorted(self.defaults.keys() - {"origin", "fused", "differentiable"})
-        return [group.get(name) for group in self.param_groups for name in names]
+        values = [group.get(name) for group in self.param_groups for name in names]
+        params = (param for group in self.param_groups for param in group["params"])
+        centres = (self.mean_of(p) for p in params if p.requires_grad and not shards.is_sharded(p))
+        return values + [centre for centre in centres if centre is not None]
 
     def _record_origin(self) -> None:
         """Before the first step, note a digest of the settings, weights and gradients.
@@ -375,7 +394,7 @@ class Sampler(torch.optim.Optimizer):
                     continue
                 saved = saved | {"step": int(saved.get("step", 0))}
                 tensors = {key: value for key, value in saved.items() if torch.is_tensor(value)}
-                if not self._has_own_buffers(kept := tensors.keys() - {"master"}):
+                if not self._has_own_buffers(kept := tensors.keys() - {"master", means.NAME}):
                     raise ValueError(foreign.format(f"its buffers are {sorted(kept)}"))
                 is_dense = self._keeps_a_matrix(saved_group)
                 for tensor in tensors.values():

@@ -22,9 +22,10 @@ class Gibbs:
 
         λ | w ~ Gamma(shape + d/2, rate + ‖w‖²/2)
 
-    and the noise precision likewise from the residuals. Where a group's ``prior_precision`` is a
-    tensor, each element is drawn from the weights that it governs: one of shape (inputs,) on a
-    weight matrix determines the inputs' relevance. Its state is in the sampler and the likelihood.
+    with w less any ``prior_mean``, and the noise precision likewise from the residuals. Where a
+    group's ``prior_precision`` is a tensor, each element is drawn from the weights that it governs:
+    one of shape (inputs,) on a weight matrix determines the inputs' relevance. Its state is in the
+    sampler and the likelihood.
 
     Args:
         sampler: Any sampler at temperature 1. A group with a flat prior (``weight_decay=0``), or
@@ -105,7 +106,9 @@ class Gibbs:
             ]
             size = torch.as_tensor(groups.weight_decay(group)).shape
             padding = self.sampler.padding_rows
-            masked = [(w, padding.mask(w) if w in padding.rows else None) for w in weights]
+            masked = [
+                (self._offset(w), padding.mask(w) if w in padding.rows else None) for w in weights
+            ]
             drawn.append(_draw(masked, size, prior, rng))
         if residuals is not None and self.likelihood is not None:
             std = self.likelihood.get_buffer("std")
@@ -117,6 +120,10 @@ class Gibbs:
             groups.set_precision(group, precision)
             group.setdefault("gibbs", True)
         first["gibbs_steps"] = number
+
+    def _offset(self, weight: Tensor) -> Tensor:
+        mean = self.sampler.mean_of(weight)
+        return weight if mean is None else weight - mean.to(weight.device)
 
     def _groups(self) -> list[tuple[Group, tuple[float, float]]]:
         chosen = []

@@ -22,7 +22,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def common_settings(*values: Any) -> Group:
     """The settings that every sampler has, in the order of its signature."""
-    names = ("lr", "num_data", *PRIOR_SPELLINGS, "temperature", "seed", "chain")
+    names = ("lr", "num_data", *PRIOR_SPELLINGS, "prior_mean", "temperature", "seed", "chain")
     return dict(zip(names, values, strict=True))
 
 

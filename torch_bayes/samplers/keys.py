@@ -16,9 +16,11 @@ _LIKENESS = 0.8
 
 def advice(key: object, settings: Collection[str]) -> str | None:
     """What to do about a key that looks like a setting, but is none of ``settings``."""
-    known = {*settings, "gibbs"}
-    if not isinstance(key, str) or key in known:
+    known = {*settings, "gibbs", "prior_mean"}
+    if not isinstance(key, str) or key in settings or key == "gibbs":
         return None
+    if key == "prior_mean":
+        return "Give it to the constructor, or to add_param_group."
     if key in _FOREIGN:
         return "A group of this sampler has no such setting: remove it."
     word = key.lower().strip("_ ")

@@ -15,7 +15,10 @@ from ..distributed import shards
 from ..kernels import reference
 from . import groups, working
 from .groups import REQUIRED, Group, common_settings
+from .means import PriorMean
 from .one_gradient import OneGradientSampler
+
+_OWN_STATE = ("master", "prior_mean")
 
 
 @dataclasses.dataclass(slots=True)
@@ -27,7 +30,7 @@ class Move:
 
     Attributes:
         position: θ, or its master copy. The update changes it.
-        grad: g = ∇L + weight_decay·θ, as the step begins.
+        grad: g = ∇L + weight_decay·(θ − prior_mean), as the step begins.
         loss_grad: ∇L alone. Leave it as it is.
         state: The buffers by name, and any plain numbers that the update keeps.
         group: The parameter's group, for the sampler's own settings.
@@ -79,7 +82,8 @@ class MinibatchSampler(OneGradientSampler):
         lr: The learning rate. The diagnostics take it to mean what ``torch.optim.SGD``'s does.
         settings: The sampler's own, as plain values, which join each group. Steps up to a "warmup"
             among them give no draw.
-        num_data, weight_decay, prior_precision, temperature, seed, chain: As for ``SGLD``.
+        num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain: As for
+            ``SGLD``.
 
     Example:
         >>> class Langevin(tb.MinibatchSampler):
@@ -103,6 +107,7 @@ class MinibatchSampler(OneGradientSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -110,7 +115,7 @@ class MinibatchSampler(OneGradientSampler):
         if not isinstance(settings, Mapping | None):
             raise TypeError(f'settings must be a dict, such as {{"momentum": 0.9}}: {settings!r}.')
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         super().__init__(params, {**(settings or {}), **defaults, "algorithm": type(self).__name__})
 
@@ -153,7 +158,7 @@ class MinibatchSampler(OneGradientSampler):
                 if param.grad is None:
                     self._note_missing_gradient(param)
                     continue
-                working.conform(self._state_of(param), (*self.buffer_names, "master"), param)
+                working.conform(self._state_of(param), (*self.buffer_names, *_OWN_STATE), param)
                 if lr > 0:
                     dues.append(_Due(param, place, group, settings))
         return dues
@@ -171,7 +176,8 @@ class MinibatchSampler(OneGradientSampler):
             decay = decay.to(position.device, position.dtype).expand(param.shape)
             decay = shards.placed_like(decay, param)
         noise = functools.partial(working.noise_like, param, group, place, step)
-        tensors, settings = (position, raw + decay * position, raw), (lr, num_data, decay)
+        offset = position - state["prior_mean"] if "prior_mean" in state else position
+        tensors, settings = (position, raw + decay * offset, raw), (lr, num_data, decay)
         move = Move(
             *tensors, state, group, *settings, temperature, step, lambda: noise(next(draws))
         )
@@ -181,7 +187,7 @@ class MinibatchSampler(OneGradientSampler):
         if is_16_bit:
             param.copy_(position)
         kept = {name for name, value in state.items() if isinstance(value, Tensor)}
-        if undeclared := sorted(kept - {*self.buffer_names, "master"}):
+        if undeclared := sorted(kept - {*self.buffer_names, *_OWN_STATE}):
             raise ValueError(
                 f"{type(self).__name__} keeps the tensor {undeclared[0]!r}, which no checkpoint "
                 "could restore. Name it in buffer_names, or keep a plain number."

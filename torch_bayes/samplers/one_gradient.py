@@ -93,6 +93,8 @@ class OneGradientSampler(Sampler):
         for name in self.buffer_names:
             if name not in state:
                 state[name] = working.copy_of(param).fill_(self.buffer_starts.get(name, 0.0))
+        if self.prior_means.waiting:
+            self.prior_means.settle(param, state)
         # Even at lr = 0: a distributed checkpoint restores only the state that such a step makes.
         if param.itemsize < 4 and "master" not in state:
             state["master"] = working.copy_of(param)

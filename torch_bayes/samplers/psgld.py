@@ -10,6 +10,7 @@ from ..checks import as_count, as_real
 from ..kernels import Coefficient, Rule
 from .bounds import Bounds
 from .groups import REQUIRED, Group, common_settings
+from .means import PriorMean
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
@@ -30,8 +31,8 @@ class PSGLD(StochasticGradientSampler):
             shrinking.
         alpha: α, in [0, 1).
         eps: Caps G, so that a weight whose gradient was idle in the warm-up cannot leap later.
-        num_data, weight_decay, prior_precision, temperature, seed, chain, bounds, fused: As for
-            ``SGLD``.
+        num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain, bounds,
+            fused: As for ``SGLD``.
 
     Example:
         >>> theta = torch.zeros(2, requires_grad=True)
@@ -57,6 +58,7 @@ class PSGLD(StochasticGradientSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -67,7 +69,7 @@ class PSGLD(StochasticGradientSampler):
         fused: bool | None = None,
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "alpha": alpha, "eps": eps}
         super().__init__(params, defaults | {"bounds": bounds, "fused": fused})

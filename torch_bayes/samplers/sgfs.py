@@ -14,6 +14,7 @@ from ..kernels import keyed_normals, reference, stream_key
 from . import groups, scores
 from .base import Sampler
 from .groups import REQUIRED, Group, common_settings
+from .means import PriorMean
 from .scaler import refuse_scaled_closure
 
 _MATRICES = 5  # That a step holds at once, in float64.
@@ -40,7 +41,8 @@ class SGFS(Sampler):
         fisher: ``"diag"`` (or ``"diagonal"``); or ``"full"`` (or ``"dense"``), which takes 40·d²
             bytes and d³ operations a step for d weights. Then groups may differ only in their
             prior.
-        num_data, weight_decay, prior_precision, temperature, seed, chain: As for ``SGLD``.
+        num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain: As for
+            ``SGLD``.
 
     Example:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(500, 2), torch.randn(500)
@@ -66,13 +68,14 @@ class SGFS(Sampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
         fisher: str = "diagonal",
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         super().__init__(params, defaults | {"fisher": fisher})
         self._checked_fisher()
@@ -156,7 +159,9 @@ class SGFS(Sampler):
         fisher = covariance * (count * (1 + count / (rows * temperature)))
         keys = [stream_key(g["seed"], g["chain"], place) for _, g, place, _ in block]
         noise = keyed_normals(keys, sizes, number, position, math.sqrt(temperature * (1 / lr - 1)))
-        slope = count * mean + precision * position
+        centres = (self.state[p].get("prior_mean", old.new_zeros(p.shape)) for p in params)
+        offset = position - torch.cat([centre.flatten().to(old) for centre in centres])
+        slope = count * mean + precision * offset
         if not slope.isfinite().all():
             raise DivergenceError(divergence_message(number))
         if is_full:
@@ -181,6 +186,7 @@ class SGFS(Sampler):
     def _make_state(self, param: Tensor, columns: int | None) -> None:
         state, shape = self.state[param], (*param.shape, *([] if columns is None else [columns]))
         state.setdefault("step", 0)
+        self.prior_means.settle(param, state)
         if "covariance" not in state:
             wide = torch.float64 if columns else torch.promote_types(param.dtype, torch.float32)
             state["covariance"] = param.new_zeros(shape, dtype=wide)

@@ -10,6 +10,7 @@ from ..checks import as_real
 from ..kernels import Coefficient, Rule
 from .bounds import Bounds
 from .groups import REQUIRED, Group, common_settings
+from .means import PriorMean
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
@@ -29,8 +30,8 @@ class SGHMC(StochasticGradientSampler):
         params: Parameters, or groups of them. A group may override any setting below.
         lr: The learning rate, as in ``torch.optim.SGD``.
         momentum: μ, in [0, 1), as in ``torch.optim.SGD``.
-        num_data, weight_decay, prior_precision, temperature, seed, chain, bounds, fused: As for
-            ``SGLD``.
+        num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain, bounds,
+            fused: As for ``SGLD``.
 
     Example:
         At temperature 0 it is SGD with momentum. Two unit gradients move θ by 1 and then 1.9:
@@ -57,6 +58,7 @@ class SGHMC(StochasticGradientSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -64,7 +66,7 @@ class SGHMC(StochasticGradientSampler):
         fused: bool | None = None,
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         super().__init__(
             params, defaults | {"momentum": momentum, "bounds": bounds, "fused": fused}

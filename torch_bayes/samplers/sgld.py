@@ -6,6 +6,7 @@ from torch.optim.optimizer import ParamsT
 from ..kernels import Coefficient, Rule
 from .bounds import Bounds
 from .groups import REQUIRED, Group, common_settings
+from .means import PriorMean
 from .stochastic_gradient import StochasticGradientSampler, sqrt
 
 
@@ -26,6 +27,9 @@ class SGLD(StochasticGradientSampler):
         weight_decay: As in ``torch.optim.SGD``. Pass 0 if the loss already holds the prior.
         prior_precision: The same prior, spelled as 1/variance: weight_decay·N. A number, or a
             tensor that broadcasts to the parameter. Give one spelling or the other.
+        prior_mean: The prior's centre m, which puts θ − m in the decay's term. None is zero, and
+            ``"initial"`` the weights as they are now, as for a pretrained model. Or a number, a
+            tensor for each parameter, or a state dict if ``params`` are named.
         temperature: T. 1 samples the posterior, less sharpens it, and 0 is SGD.
         seed: Keys the noise. None draws a seed from torch's global generator.
         chain: Chains that share a seed get independent noise from different numbers here.
@@ -53,6 +57,7 @@ class SGLD(StochasticGradientSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -60,7 +65,7 @@ class SGLD(StochasticGradientSampler):
         fused: bool | None = None,
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         super().__init__(params, defaults | {"bounds": bounds, "fused": fused})
 

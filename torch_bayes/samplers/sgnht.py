@@ -24,8 +24,8 @@ class SGNHT(SGHMC):
     ``state[param]["friction"]`` holds γ − γ₀.
 
     Args:
-        params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, bounds,
-            fused: As for ``SGHMC``.
+        params, lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain,
+            bounds, fused: As for ``SGHMC``.
         momentum: μ, in [0.5, 1). The nearer to 1, the more slowly γ settles.
 
     Example:

@@ -15,7 +15,7 @@ from .groups import Group
 from .one_gradient import OneGradientSampler
 
 # The state that kernels read, which has its parameter's shape.
-_SHAPED = ("momentum", "friction", "square_average", "master")
+_SHAPED = ("momentum", "friction", "square_average", "master", "prior_mean")
 
 
 def sqrt(value: Coefficient) -> Coefficient:
@@ -166,9 +166,8 @@ def _update_of(
     is_16_bit = param.itemsize < 4
     if isinstance(decay, float) and _is_ready(param, grad, kept):
         position, rounded = (kept["master"], param) if is_16_bit else (param, None)
-        momentum, average, friction = _buffers(kept)
         return param, Update(
-            position, grad, momentum, decay, rule, key, rounded, start, average, friction
+            position, grad, kept.get("momentum"), decay, rule, key, rounded, start, *_others(kept)
         )
 
     with torch.no_grad():
@@ -177,13 +176,14 @@ def _update_of(
         position = reference.follow(kept["master"], param) if is_16_bit else param.contiguous()
         grad = grad.to_dense().to(position)
         if isinstance(decay, Tensor):
-            grad, decay = grad.addcmul(decay.to(position).expand_as(position), position), 0.0
-    grad, (momentum, average, friction) = grad.contiguous(), _buffers(kept)
-    return param, Update(position, grad, momentum, decay, rule, key, None, start, average, friction)
+            offset = position - kept["prior_mean"] if "prior_mean" in kept else position
+            grad, decay = grad.addcmul(decay.to(position).expand_as(position), offset), 0.0
+    grad, momentum = grad.contiguous(), kept.get("momentum")
+    return param, Update(position, grad, momentum, decay, rule, key, None, start, *_others(kept))
 
 
-def _buffers(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    return state.get("momentum"), state.get("square_average"), state.get("friction")
+def _others(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    return state.get("square_average"), state.get("friction"), state.get("prior_mean")
 
 
 def _is_ready(param: Tensor, grad: Tensor, state: dict[str, Any]) -> bool:

@@ -112,9 +112,10 @@ class MetropolisSampler(Sampler):
             unchanged: Says that the loss is the same function as in the last step, which saves
                 one call of the closure.
         """
-        settings, members = self._shared_settings(), starting.members_of(self.param_groups)
+        settings, members = self._shared_settings(), starting.members_of(self)
         for member in members:
             self.state[member.param].setdefault("step", 0)
+            self.prior_means.settle(member.param, self.state[member.param])
         if members and not (members := [member for member in members if member.lr > 0]):
             return None
         if closure is None:
@@ -146,7 +147,7 @@ class MetropolisSampler(Sampler):
 
         It runs no hook, and leaves it to the caller to move the parameters to the result.
         """
-        settings, members = self._shared_settings(), starting.members_of(self.param_groups)
+        settings, members = self._shared_settings(), starting.members_of(self)
         target, number = starting.target_of(closure, members, settings), self.steps_taken + 1
         point = yield from self._advance(members, target, point, settings, number)
         self._warn_if_ill(settings, number)
@@ -161,6 +162,7 @@ class MetropolisSampler(Sampler):
         saved["param_groups"][0] = dict.fromkeys(_RECORDS) | saved["param_groups"][0]
         saved["state"] = {
             index: {"step": state.get("step", 0), "buffers": tuple(map(state.get, _BUFFERS))}
+            | ({"prior_mean": state["prior_mean"]} if "prior_mean" in state else {})
             for index, state in saved["state"].items()
         }
         return saved

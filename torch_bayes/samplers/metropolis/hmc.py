@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count, as_real
 from ..groups import REQUIRED, Group, common_settings
+from ..means import PriorMean
 from .base import MetropolisSampler
 from .integrator import LEAPFROG, Integrator, Shares, gradients_in, shares_of
 from .requests import Asking, Trajectory
@@ -60,7 +61,8 @@ class HMC(HamiltonianSampler):
     Args:
         params: Parameters, or groups of them. Groups may differ in ``lr`` and in the prior.
         lr: ε, the step length. The warm-up starts from it, and leaves its own value here.
-        num_data, weight_decay, prior_precision, temperature, seed, chain: As for ``SGLD``.
+        num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain: As for
+            ``SGLD``.
         num_leapfrog: Steps in a trajectory.
         warmup: Transitions that adapt ε and M, and are never collected. 0 keeps ``lr``.
         target_acceptance: What the warm-up aims for. A higher one gives a shorter step.
@@ -94,6 +96,7 @@ class HMC(HamiltonianSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -106,7 +109,7 @@ class HMC(HamiltonianSampler):
         integrator: str | Integrator = "leapfrog",
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         defaults |= {"num_leapfrog": num_leapfrog, "jitter": jitter, "persistence": persistence}
@@ -151,8 +154,8 @@ class MALA(HMC):
         θ′ = θ − (ε²/2)·M⁻¹·∇U + ε·√T·M^−½·z
 
     Args:
-        params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, warmup,
-            target_acceptance, mass, persistence: As for ``HMC``.
+        params, lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain,
+            warmup, target_acceptance, mass, persistence: As for ``HMC``.
 
     Example:
         >>> theta = torch.ones(3, requires_grad=True)
@@ -176,6 +179,7 @@ class MALA(HMC):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -185,7 +189,7 @@ class MALA(HMC):
         persistence: float = 0.0,
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         super().__init__(params, **defaults, num_leapfrog=1, jitter=0.0, persistence=persistence)

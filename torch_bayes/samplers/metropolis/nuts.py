@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count
 from ..groups import REQUIRED, Group, common_settings
+from ..means import PriorMean
 from .hmc import HamiltonianSampler, shares_in
 from .integrator import Integrator, Shares
 from .requests import Asking, Trajectory
@@ -27,8 +28,8 @@ class NUTS(HamiltonianSampler):
     trajectory with weights exp(−H/T). Memory grows with the depth, not the length.
 
     Args:
-        params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, warmup,
-            target_acceptance, mass, integrator: As for ``HMC``.
+        params, lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain,
+            warmup, target_acceptance, mass, integrator: As for ``HMC``.
         max_depth: A trajectory has at most 2^max_depth − 1 steps.
 
     Example:
@@ -54,6 +55,7 @@ class NUTS(HamiltonianSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -64,7 +66,7 @@ class NUTS(HamiltonianSampler):
         integrator: str | Integrator = "leapfrog",
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         super().__init__(params, defaults | {"max_depth": max_depth}, integrator)

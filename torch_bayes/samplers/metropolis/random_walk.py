@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..groups import REQUIRED, Group, common_settings
+from ..means import PriorMean
 from .base import MetropolisSampler
 from .requests import Asking, Visit
 from .target import Point
@@ -24,8 +25,8 @@ class RandomWalk(MetropolisSampler):
         min(1, exp((U(θ) − U(θ′))/T)·q(θ | θ′)/q(θ′ | θ))
 
     Args:
-        params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, warmup,
-            target_acceptance: As for ``HMC``. The closure need not call ``backward``.
+        params, lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain,
+            warmup, target_acceptance: As for ``HMC``. The closure need not call ``backward``.
         mass: As for ``HMC``. ``"auto"`` is diagonal for up to ten parameters, and else unit.
         proposal: Replaces the Gaussian step. ``proposal(values, generator)`` takes copies of the
             parameters, and returns new values and log q(θ | θ′) − log q(θ′ | θ). The warm-up then
@@ -57,6 +58,7 @@ class RandomWalk(MetropolisSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -68,7 +70,7 @@ class RandomWalk(MetropolisSampler):
         if not (proposal is None or callable(proposal)):
             raise TypeError("proposal must be a function: proposal(values, generator).")
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         super().__init__(params, defaults)

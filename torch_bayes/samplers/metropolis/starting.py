@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...distributed.shards import is_sharded
 from .. import groups
+from ..base import Sampler
 from ..groups import Group
 from .target import Point, Target, as_loss, call
 
@@ -20,15 +21,16 @@ class Member(NamedTuple):
     group: Group
     lr: float
     place: int
+    mean: Tensor | None
 
 
 Beginning = tuple[list[Member], Target, Point, Any]
 
 
-def members_of(param_groups: Sequence[Group]) -> list[Member]:
-    pairs = ((param, group) for group in param_groups for param in group["params"])
+def members_of(sampler: Sampler) -> list[Member]:
+    pairs = ((param, group) for group in sampler.param_groups for param in group["params"])
     members = [
-        Member(param, group, groups.learning_rate(group), index)
+        Member(param, group, groups.learning_rate(group), index, sampler.mean_of(param))
         for index, (param, group) in enumerate(pairs)
         if param.requires_grad and param.numel()
     ]
@@ -50,7 +52,8 @@ def target_of(closure: Any, members: Sequence[Member], settings: Group) -> Targe
         raise ValueError("There is nothing to sample: no parameter has requires_grad=True.")
     count = settings["num_data"]
     precisions = [count * groups.weight_decay(member.group) for member in members]
-    return Target([m.param for m in members], precisions, closure, count, settings["temperature"])
+    params, means = [m.param for m in members], [m.mean for m in members]
+    return Target(params, precisions, closure, count, settings["temperature"], means)
 
 
 def evaluated(

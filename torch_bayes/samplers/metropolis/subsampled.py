@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ...checks import as_count, as_real
 from ...distributed.ranks import Ranks
 from ..groups import REQUIRED, Group, common_settings
+from ..means import PriorMean
 from . import starting
 from .base import MetropolisSampler
 from .requests import Asking
@@ -30,9 +31,9 @@ class SubsampledMetropolis(MetropolisSampler):
     ``step`` returns None, as it never sees the whole loss.
 
     Args:
-        params, lr, num_data, weight_decay, prior_precision, temperature, seed, chain, warmup,
-            target_acceptance, mass: As for ``RandomWalk``. The closure takes a tensor of row
-            indices, and returns those rows' negative log-likelihoods.
+        params, lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain,
+            warmup, target_acceptance, mass: As for ``RandomWalk``. The closure takes a tensor of
+            row indices, and returns those rows' negative log-likelihoods.
         rule: ``"t-test"`` reads a batch at a time, and stops when a Student-t tail is below
             ``tolerance``; it trusts the central limit theorem. ``"bernstein"`` doubles what it
             has read, and bounds the chance of a wrong decision by ``tolerance``.
@@ -63,6 +64,7 @@ class SubsampledMetropolis(MetropolisSampler):
         num_data: int = REQUIRED,
         weight_decay: float | None = None,
         prior_precision: float | Tensor | None = None,
+        prior_mean: PriorMean = None,
         temperature: float = 1.0,
         seed: int | None = None,
         chain: int = 0,
@@ -75,7 +77,7 @@ class SubsampledMetropolis(MetropolisSampler):
         bound: float | None = None,
     ) -> None:
         defaults = common_settings(
-            lr, num_data, weight_decay, prior_precision, temperature, seed, chain
+            lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain
         )
         defaults |= {"warmup": warmup, "target_acceptance": target_acceptance, "mass": mass}
         defaults |= {"rule": rule, "tolerance": tolerance, "batch_size": batch_size, "bound": bound}

@@ -1,4 +1,4 @@
-"""The posterior as a function of one vector: U(θ) = N·L(θ) + ½·Σ α·θ², from the user's closure."""
+"""The posterior as a function of one vector: U(θ) = N·L(θ) + ½·Σ α·(θ − m)², from a closure."""
 
 import functools
 import math
@@ -18,10 +18,10 @@ class Point(NamedTuple):
 
 
 class Potential:
-    """What the integrator needs of U. ``precisions`` holds α for each element."""
+    """What the integrator needs of U. ``precisions`` holds α for each element, and ``mean`` m."""
 
-    def __init__(self, precisions: Tensor, num_data: int) -> None:
-        self.precisions, self.num_data = precisions, num_data
+    def __init__(self, precisions: Tensor, num_data: int, mean: Tensor | None = None) -> None:
+        self.precisions, self.num_data, self.mean = precisions, num_data, mean
 
     def evaluate(self, position: Tensor) -> Point:
         raise NotImplementedError
@@ -29,7 +29,10 @@ class Potential:
     def slope(self, point: Point) -> Tensor:
         """∇U."""
         assert point.grad is not None
-        return (self.precisions * point.position).add_(point.grad, alpha=self.num_data)
+        return (self.precisions * self.offset(point.position)).add_(point.grad, alpha=self.num_data)
+
+    def offset(self, position: Tensor) -> Tensor:
+        return position if self.mean is None else position - self.mean
 
 
 class Target(Potential):
@@ -37,7 +40,7 @@ class Target(Potential):
 
     Args:
         params: The parameters that move, in the order of the vector.
-        precisions: α for each of them.
+        precisions, means: α and m for each of them.
     """
 
     #: 0 for each element that is a constant, and 1 for the others; None if all move.
@@ -50,12 +53,15 @@ class Target(Potential):
         closure: Callable[..., Any],
         num_data: int,
         temperature: float,
+        means: Sequence[Tensor | None] = (),
     ) -> None:
         self.params, self.closure, self.temperature = params, closure, temperature
         is_double = any(param.dtype == torch.float64 for param in params)
         self.dtype, self.device = torch.float64 if is_double else torch.float32, params[0].device
         self.sizes, self.evaluations = [param.numel() for param in params], 0
         super().__init__(self.spread(precisions), num_data)
+        if any(mean is not None for mean in means):
+            self.mean = self.spread([0.0 if mean is None else mean for mean in means])
 
     @functools.cached_property
     def _flat(self) -> list[Tensor] | None:
@@ -116,7 +122,7 @@ class Target(Potential):
         return joined.detach() if joined.requires_grad else joined
 
     def prior_energy(self, position: Tensor) -> float:
-        return squared_norm(position, self.precisions) / 2
+        return squared_norm(self.offset(position), self.precisions) / 2
 
     def energy(self, point: Point, momentum: Tensor | None = None) -> float:
         """H/T, in float64. It is infinite, never NaN, where anything is not finite."""
