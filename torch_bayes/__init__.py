@@ -5,6 +5,7 @@ from .automatic import fit_laplace
 from .checks import DivergenceError
 from .comparison import Comparison, ModelScore, compare_models
 from .diagnostics import (
+    Advice,
     Calibration,
     Convergence,
     Finding,
@@ -65,7 +66,7 @@ from .samplers import (
     Transition,
     per_example_closure,
 )
-from .samples import RunningAverage, Samples
+from .samples import Generation, RunningAverage, Samples
 from .storage.checkpoints import load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
@@ -81,6 +82,7 @@ __all__ = [
     "SGNHT",
     "AdamSGHMC",
     "Adjustment",
+    "Advice",
     "Bernoulli",
     "Calibration",
     "Categorical",
@@ -96,6 +98,7 @@ __all__ = [
     "FractionalTanh",
     "FromDistribution",
     "Gaussian",
+    "Generation",
     "Gibbs",
     "Heads",
     "HeteroscedasticGaussian",

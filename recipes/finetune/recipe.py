@@ -1,7 +1,7 @@
-"""Fine-tunes a pretrained ResNet or DistilBERT with SGHMC, beside SGD and last-layer Laplace.
+"""Fine-tunes a pretrained ResNet or DistilBERT with a sampler, beside AdamW and its Laplace.
 
-SGD and SGHMC start from the same weights, and take the same batches. Under ``torchrun`` each is
-one run over all ranks, which share every batch between them.
+AdamW and the sampler start from the same weights, and take the same batches. Under ``torchrun``
+each is one run over all ranks, which share every batch between them.
 
 Chen, Fox and Guestrin (2014), "Stochastic gradient Hamiltonian Monte Carlo".
 """
@@ -33,22 +33,19 @@ from .models import Network, for_images, for_texts
 LIKELIHOOD = tb.Categorical()
 PLOT, DRAWS, RAW_DRAWS = "reliability.png", "draws", "draws-before-batch-norm"
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "images": {"model": "timm/resnet18.a1_in1k", "lr": 0.03, "epochs": 6, "batch_size": 32},
+    "images": {"model": "timm/resnet18.a1_in1k", "adamw_lr": 1e-3, "epochs": 6, "batch_size": 32},
     "texts": {
         "model": "distilbert/distilbert-base-uncased",
-        "lr": 0.005,
+        "adamw_lr": 3e-5,
         "epochs": 4,
         "batch_size": 16,
     },
 }
+_SGD_RATES, _SGD_PRECISION = {"images": 0.03, "texts": 0.005}, 1.0
 _DIGITS = {"image_size": 32, "limit": 1000}
-_METHODS = {
-    "point": ("SGD", GREY),
-    "laplace": ("Last-layer Laplace", GREEN),
-    "sghmc": ("SGHMC", BLUE),
-}
+_COLOURS = {"point": GREY, "laplace": GREEN, "sghmc": BLUE}
 _MOMENTUM, _ROWS_FOR_BATCH_NORM, _ROWS_TO_PREDICT = 0.9, 1024, 128
-_HOPELESS_LOSS = 1e4
+_HOPELESS_LOSS, _DECAY = 1e4, 0.01
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +67,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--limit", number(int, 2), "train on at most this many examples (digits: 1000)")
     add("--epochs", number(int, 1), "of each method")
     add("--batch-size", number(int, 2), "over all ranks")
-    add("--lr", number(float, 0, above=True), "of both; SGD's falls to zero in the second half")
+    add("--adamw-lr", number(float, 0, above=True), "of both; AdamW's falls to zero in the end")
+    add("--lr", number(float, 0, above=True), "use SGD and SGHMC instead, at this lr")
     add("--temperature", number(float, 0), "1 is the posterior, and less is colder", 0.01)
-    add("--prior-precision", number(float, 0, above=True), "of every weight", 1.0)
+    add("--prior-precision", number(float, 0, above=True), "use SGD and SGHMC, with this prior")
     add("--draws", number(int, 2), "from the second half of the run", 6)
     add_device(parser)
     parser.add_argument("--validate", action="store_true", help="score on held-out training data")
@@ -117,14 +115,13 @@ def run(flags: dict[str, Any]) -> None:
         some = train.rows(torch.arange(min(_ROWS_FOR_BATCH_NORM, len(train.items))))
         samples = samples.with_batch_norm_from(Batches(point, some), directory=out.path / DRAWS)
         shutil.rmtree(folder)
-    laplace = tb.Laplace(point.model, LIKELIHOOD, subset="last_layer").fit(Batches(point, train))
-    laplace.optimize_hyperparameters(groups="layer", tolerance=1e-3)
+    laplace = tb.fit_laplace(point.model, LIKELIHOOD, Batches(point, train), subset="last_layer")
     predictions = {
         "point": tb.predict(point.model, Batches(point, test), LIKELIHOOD),
         "laplace": laplace.predict(Batches(point, test)),
         "sghmc": samples.predict(Batches(point, test)),
     }
-    results = report(predictions, test.labels.to(device), out)
+    results = report(predictions, test.labels.to(device), titles(flags), out)
     sizes = {"num_train": len(train.items), "num_test": len(test.items), "ranks": ranks}
     out.finish(sizes | results | {"classes": train.classes, "seconds": seconds}, flags)
     print(f"The {len(samples)} draws are in {out.path / DRAWS}")
@@ -142,6 +139,10 @@ def load_data(flags: dict[str, Any]) -> tuple[str, Examples, Examples]:
     else:
         raise UsageError(f"--data {path} does not exist. Leave it out to use bundled digits.")
     defaults = DEFAULTS[task] | (_DIGITS if path is None else {})
+    if flags["lr"] or flags["prior_precision"]:
+        if flags["adamw_lr"]:
+            raise UsageError("--lr and --prior-precision are SGD's: give neither with --adamw-lr.")
+        defaults |= {"adamw_lr": None, "lr": _SGD_RATES[task], "prior_precision": _SGD_PRECISION}
     flags |= {name: value for name, value in defaults.items() if flags[name] is None}
     train, test = examples.split()
     train, test = train.split() if flags["validate"] else (train, test)
@@ -167,6 +168,24 @@ def place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
+def titles(flags: dict[str, Any]) -> dict[str, str]:
+    point, sampler = ("SGD", "SGHMC") if flags["lr"] else ("AdamW", "AdamSGHMC")
+    return {"point": point, "laplace": "Last-layer Laplace", "sghmc": sampler}
+
+
+def optimizer_for(model: nn.Module, count: int, warmup: int | None, flags: dict[str, Any]) -> Any:
+    """The sampler; or without a ``warmup``, the optimizer that it replaces."""
+    params, own = model.parameters(), {"num_data": count, "seed": flags["seed"]}
+    own["temperature"] = 0 if warmup is None else flags["temperature"]  # At 0, SGHMC is SGD.
+    if flags["lr"]:
+        precision = flags["prior_precision"]
+        return tb.SGHMC(params, flags["lr"], _MOMENTUM, prior_precision=precision, **own)
+    if warmup is None:
+        return torch.optim.AdamW(params, flags["adamw_lr"], weight_decay=_DECAY, fused=True)
+    own |= {"weight_decay": _DECAY, "prior_mean": "initial", "warmup": warmup}
+    return tb.AdamSGHMC(params, flags["adamw_lr"], **own)
+
+
 def tune(
     network: Network, train: Examples, flags: dict[str, Any], samples: tb.Samples | None = None
 ) -> float:
@@ -177,25 +196,17 @@ def tune(
     batches = [rows for order in orders for rows in order.split(size) if len(rows) == size]
     torch.manual_seed(flags["seed"] + rank)  # For dropout.
     model = network.model if ranks == 1 else nn.parallel.DistributedDataParallel(network.model)
-    sampler = tb.SGHMC(
-        model.parameters(),
-        flags["lr"],
-        _MOMENTUM,
-        num_data=count,
-        prior_precision=flags["prior_precision"],
-        temperature=0 if samples is None else flags["temperature"],  # At 0 it is SGD.
-        seed=flags["seed"],
-    )
-    name = "SGD" if samples is None else "SGHMC"
-    # SGD anneals over the half of the run in which SGHMC takes its draws.
+    every = len(batches) // (2 * flags["draws"])
+    burn_in = len(batches) - every * flags["draws"]
+    sampler = optimizer_for(model, count, None if samples is None else burn_in, flags)
+    name = titles(flags)["point" if samples is None else "sghmc"]
+    # The optimizer anneals over the half of the run in which the sampler takes its draws.
     schedule = torch.optim.lr_scheduler.LambdaLR(
         sampler, lambda step: min(1, 2 - 2 * step / len(batches)) if samples is None else 1
     )
     start, device = time.perf_counter(), next(model.parameters()).device
     with contextlib.ExitStack() as stack:
         if samples is not None:
-            every = len(batches) // (2 * flags["draws"])
-            burn_in = len(batches) - every * flags["draws"]
             stack.enter_context(samples.collect(sampler, burn_in=burn_in, every=every))
         for rows in tqdm(batches, desc=name, disable=True if rank else None):
             batch = network.encode(train.rows(rows[rank::ranks]))
@@ -204,7 +215,9 @@ def tune(
             output = model(**batch)
             loss = LIKELIHOOD.loss(getattr(output, "logits", output), labels)
             if not loss < _HOPELESS_LOSS:
-                raise UsageError(f"{name} diverged. Lower --lr, which is {flags['lr']:g}.")
+                flag = "--lr" if flags["lr"] else "--adamw-lr"
+                lr = flags["lr"] or flags["adamw_lr"]
+                raise UsageError(f"{name} diverged. Lower {flag}, which is {lr:g}.")
             sampler.zero_grad()
             loss.backward()
             sampler.step()
@@ -224,14 +237,18 @@ class Batches:
 
 
 def report(
-    predictions: dict[str, tb.Prediction], labels: torch.Tensor, out: OutputFolder
+    predictions: dict[str, tb.Prediction],
+    labels: torch.Tensor,
+    names: dict[str, str],
+    out: OutputFolder,
 ) -> dict[str, Any]:
     """Print the table, and draw the reliability diagram."""
     results, figure = {}, new_figure(5.5, 4.5)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], "k--", linewidth=0.8)
     print(f"\n{'':20}{'accuracy':>9}{'log-likelihood':>16}{'calibration error':>19}")
-    for name, (title, colour) in _METHODS.items():
+    for name, title in names.items():
+        colour = _COLOURS[name]
         own = class_scores(predictions[name], labels)
         results[name] = own = {"accuracy_percent": 100 - own.pop("error_percent")} | own
         print("{:20}{:8.1f}%{:16.3f}{:18.1f}%".format(title, *own.values()))

@@ -24,8 +24,8 @@ class ByLayerPosterior(BlockPosterior):
     def rotated(self, jacobians):
         return Jacobian.of_column(jacobians[0].written_out().flatten(2).transpose(0, 1) @ self.root)
 
-    def draw(self, generator):
-        return [(self.root @ base.normal(self.variances, generator)).view(self.block.units, -1)]
+    def draw(self, normal):
+        return [(self.root @ normal(self.variances)).view(self.block.units, -1)]
 
 
 class ByLayer(Structure):

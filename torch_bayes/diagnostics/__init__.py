@@ -1,5 +1,6 @@
 """Whether to trust a run: temperatures, convergence, predictive checks, and a verdict."""
 
+from .advice import Advice
 from .convergence import Convergence, convergence
 from .findings import Finding
 from .heating import sampling_threshold, suggest_lr
@@ -9,6 +10,7 @@ from .scores import Calibration, auroc, calibration, score
 from .verdict import Verdict, diagnose
 
 __all__ = [
+    "Advice",
     "Calibration",
     "Convergence",
     "Finding",

@@ -9,7 +9,9 @@ from ..checks import as_count, as_real
 from ..data.batches import Forward
 from ..likelihoods.base import Likelihood
 from .evaluating import Evaluator
-from .spectra import Spectra
+from .spectra import MOST_ROWS, Spectra
+
+_FEWEST_ROWS, _ROUGH_ROWS, _SMALL_MODEL = 500, 100, 10_000
 
 
 def sampling_threshold(
@@ -73,7 +75,8 @@ def suggest_lr(
         lr·N·λ_max(Σ) / (2·B·(1 − μ)·T)  +  lr·λ_max(H) / 2
 
     SGHMC lacks the second term, and is only kept below half of its stable lr. Both matrices depend
-    on the weights, so train the model first. Both are estimated from up to 2,000 examples.
+    on the weights, so train the model first. Both are estimated from up to 2,000 examples:
+    for a model of over 10,000 weights, from a twentieth of the data, and no fewer than 500.
 
     Args:
         model, likelihood, data, num_data, forward: As for ``sampling_threshold``.
@@ -97,13 +100,22 @@ def suggest_lr(
     size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
     evaluator = Evaluator(model, likelihood, data, forward=forward)
     count = evaluator.count() if num_data is None else as_count("num_data", num_data, least=1)
-    spectra = Spectra(evaluator, evaluator.trainable())
-    curvature = as_real("prior_precision", prior_precision) / count + spectra.curvature()
-    if not curvature > 0:
-        raise ValueError("The loss is flat at these weights, so they say nothing of lr.")
-    heating = 0.0
+    decay, weights = as_real("prior_precision", prior_precision) / count, evaluator.trainable()
+    is_small = sum(weight.numel() for weight in weights.values()) <= _SMALL_MODEL
+    rows = MOST_ROWS if is_small else min(max(_FEWEST_ROWS, count // 20), MOST_ROWS)
+    spectra, heating = Spectra(evaluator, weights, rows=rows), 0.0
     if size is not None and size < count:
         heating = count * spectra.noise() / (2 * size * (1 - momentum) * temperature)
-    if momentum:
-        return min(tolerance / heating if heating else math.inf, (1 + momentum) / curvature)
-    return tolerance / (heating + (1 + tolerance) * curvature / 2)
+
+    def largest_lr(curvature: float) -> float:
+        if not curvature > 0:
+            raise ValueError("The loss is flat at these weights, so they say nothing of lr.")
+        if momentum:
+            return min(tolerance / heating if heating else math.inf, (1 + momentum) / curvature)
+        return tolerance / (heating + (1 + tolerance) * curvature / 2)
+
+    if heating and not is_small:  # Where the noise sets lr, a rough curvature shows that.
+        rough = decay + Spectra(evaluator, weights, rows=_ROUGH_ROWS).curvature()
+        if rough > 0 and largest_lr(3 * rough) > 0.9 * largest_lr(rough):
+            return largest_lr(rough)
+    return largest_lr(decay + spectra.curvature())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..prediction.base import Prediction
+from .evidence import Figures
 from .scores import calibration, score
 from .verdict import Verdict
 
@@ -23,13 +24,13 @@ def plot_traces(verdict: Verdict, *, ax: Any = None) -> Any:
         3
     """
     panels = _new_axes(12, 3.2, 3) if ax is None else ax
-    for chain, own in verdict.figures.readings.items():
+    for chain, own in _figures_of(verdict).readings.items():
         values = [(r.loss, r.weight_norm, r.predictions[0].item()) for r in own]
         for panel, series in zip(panels, zip(*values, strict=True), strict=True):
             panel.plot([r.step for r in own], series, linewidth=0.8, label=f"chain {chain}")
     for panel, title in zip(panels, ("Loss", "Norm of the weights", "A prediction"), strict=True):
         panel.set(title=title, xlabel="step")
-    if 1 < len(verdict.figures.readings) <= 8:
+    if 1 < len(_figures_of(verdict).readings) <= 8:
         panels[0].legend()
     return panels
 
@@ -44,7 +45,7 @@ def plot_temperatures(verdict: Verdict, *, ax: Any = None) -> Any:
         >>> tb.plot_temperatures(tb.diagnose(samples, data, sampler=sgld)).get_xlabel()
         'temperature / target'
     """
-    temperatures = verdict.figures.temperatures.items()
+    temperatures = _figures_of(verdict).temperatures.items()
     rows = {f"{label}, {kind}": each for kind, own in temperatures for label, each in own.items()}
     ax = _new_axes(7, 1.6 + 0.35 * len(rows)) if ax is None else ax
     for place, each in enumerate(rows.values()):
@@ -124,3 +125,9 @@ def _new_axes(width: float, height: float, columns: int = 1) -> Any:
     except ImportError as error:
         raise ImportError("Plots need matplotlib: pip install matplotlib") from error
     return pyplot.subplots(1, columns, figsize=(width, height), layout="constrained")[1]
+
+
+def _figures_of(verdict: Verdict) -> Figures:
+    if verdict.figures is None:
+        raise ValueError("This verdict has no readings: give tb.diagnose the training data too.")
+    return verdict.figures

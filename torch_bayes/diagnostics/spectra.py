@@ -12,19 +12,21 @@ from ..randomness import seeded
 from ..samples.snapshots import Snapshot
 from .evaluating import Evaluator
 
-_ROWS, _ITERATIONS = 2000, 25
+MOST_ROWS = 2000
+_ITERATIONS, _SETTLED = 25, 1e-3
 _NUDGE = 1e-2  # The length of a finite difference.
 
 Vector = list[Tensor]
 
 
 class Spectra:
-    """By power iteration on a sample of the data, a batch at a time.
+    """By Lanczos iteration on a sample of the data, a batch at a time.
 
     Args:
         evaluator: The loss.
         weights: Where to look. The matrices are over these tensors.
         scales: Multiply each tensor's gradient.
+        rows: The size of the sample.
     """
 
     def __init__(
@@ -32,8 +34,9 @@ class Spectra:
         evaluator: Evaluator,
         weights: Snapshot,
         scales: Mapping[str, Tensor | float] | None = None,
+        rows: int = MOST_ROWS,
     ) -> None:
-        self.evaluator, self.batches = evaluator, evaluator.some_batches(_ROWS)
+        self.evaluator, self.batches = evaluator, evaluator.some_batches(rows)
         self.rows = sum(batch.size() for batch in self.batches)
         if self.rows < 2:
             raise ValueError("The gradient's noise cannot be estimated from one example.")
@@ -114,18 +117,26 @@ class Spectra:
         return total
 
     def _largest(self, part: Callable[[int, Vector], Vector]) -> float:
+        """In size. Only the last two vectors are kept, which does no harm to the extreme value."""
         with seeded("spectra", device=self.evaluator.device):
-            vector, value = [torch.randn_like(weight) for weight in self.weights], 0.0
-        for _ in range(_ITERATIONS):
+            vector = [torch.randn_like(weight) for weight in self.weights]
+        earlier, value = [torch.zeros_like(own) for own in vector], 0.0
+        bands = torch.zeros(_ITERATIONS + 1, _ITERATIONS + 1, dtype=torch.float64, device="cpu")
+        for index in range(_ITERATIONS):
+            length = _length(vector)
+            vector, bands[index, index - 1] = [own / length for own in vector], length * (index > 0)
             # Products take a vector of length 1, which a finite difference needs.
-            vector = self._scaled(vector, 1 / _length(vector))
-            if not (stretch := _length(vector)):
-                return 0.0
-            product = self._averaged(part, [own / stretch for own in vector])
-            vector, before = self._scaled(product, stretch), value
-            if not math.isfinite(value := _length(vector)):
+            if not (stretch := _length(scaled := self._scaled(vector, 1.0))):
+                return value
+            product = self._scaled(self._averaged(part, [own / stretch for own in scaled]), stretch)
+            if not math.isfinite(along := _dot(product, vector).item()):
                 raise ValueError("The gradients are NaN or infinite: check the weights and data.")
-            if abs(value - before) <= 1e-4 * value:
+            bands[index, index], triples = along, zip(product, vector, earlier, strict=True)
+            earlier, vector = vector, [p - along * v - length * e for p, v, e in triples]
+            values, bases = torch.linalg.eigh(bands[: index + 1, : index + 1])
+            value = values[top := values.abs().argmax()].abs().item()
+            # The value's error is about the square of its residual.
+            if (_length(vector) * bases[-1, top].item()) ** 2 <= _SETTLED * value**2:
                 break
         return value
 

@@ -1,4 +1,4 @@
-"""One call that says whether to trust a run."""
+"""One call that says whether a run samples its posterior, and whether it predicts well."""
 
 import dataclasses
 import textwrap
@@ -9,35 +9,55 @@ from typing import Any, Literal
 from torch import nn
 
 from ..checks import as_count
+from ..likelihoods.base import checked_likelihood
 from ..priors import Prior
 from ..samplers import Sampler, groups
 from ..samplers.unknowns import check_apart, set_apart
 from ..samples import Samples
 from ..samples.snapshots import Snapshot
+from .advice import Advice, advised
 from .evaluating import Evaluator
 from .evidence import Figures, measured, read_draws
 from .findings import Finding, doubts, faults
+from .held_out import scored
 from .monitor import Monitor
 from .readings import ChainReader
 
 _HEADLINES = {
     "good": "This run looks right.",
-    "unsure": "No fault shows, but there is too little evidence to trust this run.",
-    "bad": "Do not trust this run.",
+    "unsure": "No fault shows, but there is too little evidence that this run is right.",
+    "bad": "This run does not sample its posterior.",
 }
+_FOR_PREDICTIONS = "It may still predict well: to see, give tb.diagnose its draws and validation=."
+_BESIDE_ADVICE = "What follows matters only if you need the posterior itself."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verdict:
-    """What ``tb.diagnose`` found. Print it."""
+    """What ``tb.diagnose`` found. Print it.
+
+    Attributes:
+        status, findings, figures: On whether the run samples its posterior. Without the training
+            data that is not looked at: it is "unsure", with no figures.
+        advice: On how it predicts, if there were validation data.
+    """
 
     status: Literal["good", "unsure", "bad"]
     findings: tuple[Finding, ...]
-    figures: Figures
+    figures: Figures | None
+    advice: Advice | None = None
 
     def __repr__(self) -> str:
-        figures, lines = self.figures, [_HEADLINES[self.status]]
-        lines += [textwrap.fill(f"- {f.text}", 100, subsequent_indent="  ") for f in self.findings]
+        if self.advice is None:
+            return self._of_posterior(_FOR_PREDICTIONS if self.status == "bad" else "")
+        parts = ["\n".join([self.advice.headline, *_listed(self.advice.findings)])]
+        parts += [self._of_posterior(_BESIDE_ADVICE if self.findings else "")]
+        return "\n\n".join(parts).strip()
+
+    def _of_posterior(self, remark: str) -> str:
+        if (figures := self.figures) is None:
+            return ""
+        lines = [textwrap.fill(f"{_HEADLINES[self.status]} {remark}", 100), *_listed(self.findings)]
         counts = [len(own) for own in figures.readings.values()]
         lines.append(
             f"Chains {len(counts)}, readings {sum(counts):,}, R-hat {figures.rhat:.2f}, effective "
@@ -62,13 +82,18 @@ def diagnose(
     sampler: Sampler | Callable[[list[nn.Parameter]], Sampler] | None = None,
     batch_size: int | None = None,
     prior: Prior | None = None,
+    validation: Any = None,
+    baseline: nn.Module | None = None,
 ) -> Verdict:
-    """Says in plain words whether to trust a run, and what to change.
+    """Says in plain words how good a run is, and what to change. It answers two questions apart.
 
-    It looks for heat, cold, burn-in, chains that disagree, clipping and a wrong ``num_data``. A run
-    is ``"good"`` only if several chains agree, are worth 100 independent draws, and have every
-    group's temperature pinned near its target. With no fault and less than that, it is
-    ``"unsure"``.
+    Does the average predict better than one network? That takes ``validation``. It also scores the
+    draws' outputs f̄ + λ·(fₛ − f̄) for several λ, to see whether they should be nearer or further.
+
+    Is this the posterior? That takes the training data. It looks for heat, cold, burn-in, chains
+    that disagree, clipping and a wrong ``num_data``. A run is ``"good"`` only if several chains
+    agree, are worth 100 independent draws, and have every group's temperature pinned near its
+    target. With no fault and less than that, it is ``"unsure"``.
 
     Args:
         run: A ``tb.Monitor``, or draws. Draws cost a pass over the data each, for up to 250 of a
@@ -77,6 +102,9 @@ def diagnose(
         sampler: For draws: the sampler, or the function that ``tb.sample`` built it with.
         batch_size: The run's. A minibatch sampler needs it, for the heat of its worst direction.
         prior: For draws: the ``tb.Prior`` that the loss held or ``tb.sample`` took, if any.
+        validation: For draws: labelled examples that the run has not seen. They cost a pass for
+            each of up to 100 draws. With ``sampler`` too, the advice names its new settings.
+        baseline: The network to beat, such as one from AdamW. None takes the best draw.
 
     Example:
         >>> model, data = nn.Linear(2, 1), (torch.randn(1000, 2), torch.randn(1000))
@@ -93,6 +121,17 @@ def diagnose(
     Wenzel and others (2020), "How good is the Bayes posterior in deep neural networks really?".
     """
     batch_size = None if batch_size is None else as_count("batch_size", batch_size, least=1)
+    advice = None
+    if validation is not None or baseline is not None:
+        if validation is None or not isinstance(run, Samples):
+            raise TypeError("Predictions are judged by tb.diagnose(samples, validation=(x, y)).")
+        if validation is data:
+            raise ValueError("validation is the training data again. Hold some examples out.")
+        held_out = scored(run, validation, baseline)
+        sampler = None if sampler is None else _built(sampler, run)
+        advice = advised(held_out, sampler)
+        if data is None:
+            return Verdict("unsure", (), None, advice)
     if isinstance(run, Monitor):
         if not (data is None and sampler is None and prior is None):
             raise TypeError("A Monitor already has the data, the sampler and the prior.")
@@ -106,9 +145,9 @@ def diagnose(
         _check_samples(reader.sampler)
     figures, reader = measured(readers, last, batch_size), next(iter(readers.values()))
     if found := faults(figures, reader.sampler, reader.evaluator.count(), batch_size):
-        return Verdict("bad", tuple(found), figures)
+        return Verdict("bad", tuple(found), figures, advice)
     found = list(doubts(figures, reader.sampler))
-    return Verdict("unsure" if found else "good", tuple(found), figures)
+    return Verdict("unsure" if found else "good", tuple(found), figures, advice)
 
 
 def _read(
@@ -119,13 +158,7 @@ def _read(
             "Draws are judged against their target, so they need a likelihood of their own, and "
             "diagnose(samples, data, sampler=sampler)."
         )
-    if callable(sampler):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
-            learnt = (param for param in samples.likelihood.parameters() if param.requires_grad)
-            sampler = sampler(list(dict.fromkeys([*samples.model.parameters(), *learnt])))
-        _check_samples(sampler)
-        set_apart(sampler, samples.likelihood)
+    sampler = _built(sampler, samples)
     _check_samples(sampler)
     check_apart(sampler, samples.likelihood)
     evaluator = Evaluator(samples.model, samples.likelihood, data, prior, samples.forward)
@@ -133,8 +166,24 @@ def _read(
     return read_draws(samples, evaluator, sampler)
 
 
-def _check_samples(sampler: object) -> None:
+def _built(sampler: Any, samples: Samples) -> Sampler:
+    likelihood = checked_likelihood(samples.likelihood)
+    if is_new := callable(sampler):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Neither prior_precision nor weight_decay")
+            learnt = (param for param in likelihood.parameters() if param.requires_grad)
+            sampler = sampler(list(dict.fromkeys([*samples.model.parameters(), *learnt])))
     if not isinstance(sampler, Sampler):
         raise TypeError(f"{type(sampler).__name__} is not a sampler such as tb.SGLD.")
+    if is_new:
+        set_apart(sampler, likelihood)
+    return sampler
+
+
+def _listed(findings: tuple[Finding, ...]) -> list[str]:
+    return [textwrap.fill(f"- {own.text}", 100, subsequent_indent="  ") for own in findings]
+
+
+def _check_samples(sampler: Sampler) -> None:
     if not all(map(groups.temperature, sampler.param_groups)):
         raise ValueError("At temperature=0 the sampler optimises, and has no posterior to match.")

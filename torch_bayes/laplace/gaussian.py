@@ -19,7 +19,7 @@ from .evidence import Hyperparameters
 from .fitting import Fit
 from .linearisation import Linearisation, Plan, chunks, for_each_pass
 from .network import Network
-from .structures import BlockPosterior
+from .structures.base import BlockPosterior, Normals
 
 MOST_JOINT_OUTPUTS = 512
 """Past this many outputs an example, only a head keeps the covariances among them."""
@@ -63,13 +63,20 @@ class WeightGaussian:
     def draws(self, seed: int) -> Iterator[dict[str, Tensor]]:
         """Endless deviations of the weights from their mean."""
         generator = torch.Generator(self.network.device).manual_seed(seed)
+
+        def normal(like: Tensor) -> Tensor:
+            return like.new_empty(like.shape).normal_(generator=generator)
+
         while True:
-            yield {
-                name: deviation.to(self.network.parameters[name])
-                for blocks, posterior in self.pieces
-                for block, matrix in zip(blocks, posterior.draw(generator), strict=True)
-                for name, deviation in block.split(matrix).items()
-            }
+            yield self.deviation(normal)
+
+    def deviation(self, normal: Normals) -> dict[str, Tensor]:
+        return {
+            name: deviation.to(self.network.parameters[name])
+            for blocks, posterior in self.pieces
+            for block, matrix in zip(blocks, posterior.draw(normal), strict=True)
+            for name, deviation in block.split(matrix).items()
+        }
 
     @property
     def is_head(self) -> bool:

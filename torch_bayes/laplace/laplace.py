@@ -19,7 +19,7 @@ from ..priors import Prior
 from ..progress import progress_bar
 from ..samples import Samples
 from ..storage.files import PathLike
-from . import advice, drawing, examples, storing, structures, updating, variational
+from . import advice, drawing, examples, serving, storing, structures, updating, variational
 from .adjustment import Adjustment, checked_adjustment
 from .approximation import Approximation
 from .calibrating import Calibrator
@@ -348,6 +348,26 @@ class Laplace(Approximation):
         with fit.network.differentiating():
             given = self.model, self.likelihood, self.adjustment
             return drawing.as_samples(self._weights(), *given, n, as_seed(seed), directory)
+
+    def as_module(self, *, draws: int | None = None, seed: int = 0) -> nn.Module:
+        """A last layer's predictive as a module, like that of ``Samples.as_module``.
+
+        The layers below run once, and the last under each of some fixed draws, as the
+        ``"monte_carlo"`` link has it. With two for each weight, their covariance is exact.
+
+        Args:
+            draws: None is 256, or enough for that in a layer of up to 1,024 weights.
+            seed: Fixes the draws.
+
+        Example:
+            >>> model, x = nn.Linear(1, 1, bias=False), torch.ones(3, 1)
+            >>> laplace = tb.Laplace(model, tb.Gaussian(1.0)).fit((x, x))
+            >>> laplace.as_module()(x[:1])["epistemic_variance"]
+            tensor([[0.2500]])
+        """
+        with self._fitted().network.differentiating():
+            given = self.model, self.likelihood, self.adjustment
+            return serving.as_module(self._weights(), *given, draws, as_seed(seed))
 
     def save(self, path: PathLike) -> None:
         """Write curvature and hyperparameters, but not the weights, to a safetensors file."""

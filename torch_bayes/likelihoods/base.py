@@ -173,6 +173,10 @@ class Likelihood(OwnParameters):
     def labelling(self) -> Labelling:
         return Labelling(ignore_nan=self.ignore_nan)
 
+    def class_dims(self) -> dict[str, int]:
+        """Where each head's classes lie. A plain likelihood's one head is ""."""
+        return {"": self.labelling.class_dim}
+
     def family(self, output: Tensor) -> Family:
         if not isinstance(found := self.distribution(output), Distribution):
             raise TypeError(

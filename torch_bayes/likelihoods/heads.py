@@ -80,6 +80,9 @@ class Heads(Likelihood):
             {n: self[n].predictive(own) for n, own in self._split(output).items()}
         )
 
+    def class_dims(self) -> dict[str, int]:
+        return {name: self[name].labelling.class_dim for name in self.widths}
+
     def curvature(self, output: Tensor, target: Target) -> OutputHessian:
         return JoinedHessian([hessian_of(*each) for each in self._each(output, target)])
 

@@ -60,7 +60,7 @@ class Stage(Generic[Module]):
         self._is_proven: bool = in_place or (earlier is not None and earlier._is_proven)
         # Whether modes are set at each run, and put back after it.
         self._switches = in_place or any(map(_switches_itself, modules))
-        fragile = () if is_managed else _changed_by_a_run(self.module)
+        fragile = () if is_managed else changed_by_a_run(self.module)
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
             self._copies = {own: own.clone() for own in fragile}
         if eval_mode and not self._switches:
@@ -161,6 +161,20 @@ def swapping() -> Iterator[None]:
             _swaps.pop()
 
 
+@contextlib.contextmanager
+def refusing(originals: Iterable[Tensor]) -> Iterator[None]:
+    """For a model that stands alone, and so cannot fall back on the original."""
+    try:
+        with _Watch({own: own.detach() for own in originals}):
+            yield
+    except _Escaped:
+        raise ValueError(
+            "The forward pass reaches the model's weights through a global name or a list, where "
+            "no draw can replace them. Have forward= call the model that it is given, and layers "
+            "use self and nn.ParameterList."
+        ) from None
+
+
 class _Escaped(BaseException):
     """Not an ``Exception``, which the user's code might catch."""
 
@@ -204,7 +218,7 @@ def _alias(own: Tensor) -> Tensor:
     return nn.Parameter(own.detach(), False) if type(own) is nn.Parameter else own.detach()
 
 
-def _changed_by_a_run(model: nn.Module) -> Iterator[Tensor]:
+def changed_by_a_run(model: nn.Module) -> Iterator[Tensor]:
     """A layer's own train() may merge adapters into its weights, and max_norm rescales them."""
     yield from (buffer for buffer in model.buffers() if buffer.numel() <= _LARGEST_COPY)
     for module in model.modules():

@@ -1,6 +1,7 @@
 """The weighted average of single networks' predictions, built up one draw at a time."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,20 +30,24 @@ class Average:
         vars(self).update({"example": None} | state)  # Release 0.1.0 pickled none.
 
     def add(self, prediction: Prediction, weight: float) -> None:
+        self.add_stack(prediction, {n: own[None] for n, own in prediction.kept().items()}, [weight])
+
+    def add_stack(self, prediction: Prediction, each: Tensors, weights: Sequence[float]) -> None:
+        """Networks like that one. ``each`` is what is kept of them, with a first axis of draws."""
         if self.example is not None and _form(prediction) != _form(self.example):
             raise ValueError(
                 f"{prediction} cannot be averaged with {self.example}: they must be of the same "
                 "inputs, and from the same kind of likelihood."
             )
-        sums, kept = prediction.accumulated(self.sums, weight)
-        draws = max(self.expected, len(self.weights) + 1)
-        size = draws * sum(tensor.nbytes for tensor in kept.values())
+        sums, kept = prediction.accumulated(self.sums, each, weights)
+        draws = max(self.expected, len(self.weights) + len(weights))
+        size = draws * sum(stack[0].nbytes for stack in kept.values())
         check_fits(size, f"The outputs of {draws} draws", "Use fewer inputs, or fewer draws.")
-        for name, tensor in kept.items():
+        for name, stack in kept.items():
             # A model may return a view of its own parameter, which the next step would change.
-            self.kept.setdefault(name, []).append(tensor.clone())
+            self.kept.setdefault(name, []).extend(stack.clone().unbind())
         self.sums, self.example = sums, prediction
-        self.weights.append(weight)
+        self.weights += weights
 
     def copy(self) -> "Average":
         """One that later draws leave as it is. No tensor is copied."""

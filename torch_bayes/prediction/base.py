@@ -193,9 +193,11 @@ class Prediction:
             )
         return own
 
-    def accumulated(self, sums: Tensors, weight: float) -> tuple[Tensors, Tensors]:
-        """Running ``sums`` with this network added, and what must be kept of it besides."""
-        return sums, self.kept()
+    def accumulated(
+        self, sums: Tensors, each: Tensors, weights: Sequence[float]
+    ) -> tuple[Tensors, Tensors]:
+        """Running ``sums`` with those networks added, and what must be kept of ``each`` besides."""
+        return sums, each
 
     def averaged(self, sums: Tensors, kept: Tensors, weights: Sequence[float]) -> "Prediction":
         """The average of networks like this one. ``kept`` has a first axis of draws."""

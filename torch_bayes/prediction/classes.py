@@ -103,14 +103,22 @@ class ClassPrediction(Prediction):
     def kept(self) -> Tensors:
         return {"log_probs": self._log_probs}
 
-    def accumulated(self, sums: Tensors, weight: float) -> tuple[Tensors, Tensors]:
+    def accumulated(
+        self, sums: Tensors, each: Tensors, weights: Sequence[float]
+    ) -> tuple[Tensors, Tensors]:
         # A long sum loses digits in float32, but Apple's GPUs have nothing wider.
         wide = torch.float32 if self._log_probs.is_mps else torch.float64
-        log_probs = self._log_probs.to(wide) + math.log(weight)
-        entropy = self.entropy.to(wide) * weight
+        stack = each["log_probs"]
+        if len(weights) == 1:
+            log_probs = stack[0].to(wide) + math.log(weights[0])
+            entropy = entropy_of(stack[0]).to(wide) * weights[0]
+        else:
+            own = stack.new_tensor(weights, dtype=wide)
+            log_probs = (stack.to(wide).movedim(0, -1) + own.log()).logsumexp(-1)
+            entropy = weighted(own, entropy_of(stack))
         if sums:
             log_probs, entropy = log_probs.logaddexp(sums["log_probs"]), entropy + sums["entropy"]
-        kept = self.kept() if self._log_probs.ndim > 2 else {}
+        kept = each if self._log_probs.ndim > 2 else {}
         return {"log_probs": log_probs, "entropy": entropy}, kept
 
     def averaged(self, sums: Tensors, kept: Tensors, weights: Sequence[float]) -> Prediction:

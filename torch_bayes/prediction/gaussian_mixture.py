@@ -115,7 +115,7 @@ class GaussianMixture(Mixture):
 
     def _in_chunks(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """``function(means, noise_variances)``, which treats each output alone, a few at a time."""
-        if self.means.numel() <= _VALUES_AT_ONCE:
+        if torch.compiler.is_compiling() or self.means.numel() <= _VALUES_AT_ONCE:
             return function(self.means, self.noise_variances)
         means, noise = self.means.flatten(1), self.noise_variances.flatten(1)
         # Small results left between large temporaries would fragment the heap.

@@ -14,17 +14,18 @@ from ..data.batches import Forward, batches, call_model, device_of
 from ..distributed.ranks import Ranks, has_peers
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..predicting.network import inputs_of
-from ..prediction.averaging import Average, finite_average
+from ..prediction.averaging import finite_average
 from ..prediction.base import Prediction, concatenate, join
 from ..randomness import as_generator
 from ..storage.files import PathLike
-from . import batch_norm, exporting, stores
+from . import batch_norm, exporting, generating, stores
 from .archive import View
 from .ledger import Draw
 from .recording import Recorder
+from .serving import PosteriorModule
 from .snapshots import Snapshot
 from .source import Source
-from .staging import DrawStage
+from .staging import DrawStage, standalone
 
 
 class Samples(Recorder):
@@ -120,13 +121,8 @@ class Samples(Recorder):
             )
         # One that is passed counts as given, even if it is our own object: no draw's noise is used.
         given = None if likelihood is None else checked_likelihood(likelihood)
-        stage, parts = self._stage(forward, differentiable, given), list[Prediction]()
-        for inputs in inputs_of(x, self.model, batch_size):
-            average = Average(expected=len(view.draws))
-            for row, weight in enumerate(view.weights):
-                snapshot, is_first = view.read_or_neighbour(row), not (parts or row)
-                average.add(stage.predict(snapshot, inputs, given, checked=is_first), weight)
-            parts.append(average.result())
+        stage = self._stage(forward, differentiable, given)
+        parts = [stage.average(view, own, given) for own in inputs_of(x, self.model, batch_size)]
         return finite_average(join(parts, joint=joint))
 
     def outputs(
@@ -136,17 +132,84 @@ class Samples(Recorder):
         differentiable: bool = False,
         batch_size: int | None = None,
         forward: Forward | None = None,
+        draws: Iterable[int] | None = None,
     ) -> Tensor:
-        """The network's outputs under each draw, in eval mode: (draw, n, …)."""
+        """The network's outputs under each draw, or those ``draws``, in eval mode: (draw, n, …)."""
         view, stage, parts = self._view(), self._stage(forward, differentiable), []
+        chosen = view.draws if draws is None else [view.draws[index] for index in draws]
         for inputs in inputs_of(x, self.model, batch_size):
             outputs = []
-            for draw in view.draws:
+            for draw in chosen:
                 outputs.append(stage.output(view.read(draw), inputs))
-                size = len(view.draws) * outputs[0].nbytes
+                size = len(chosen) * outputs[0].nbytes
                 check_fits(size, "The outputs", "Pass fewer inputs.")
             parts.append(torch.stack(outputs))
         return concatenate(parts, 1)
+
+    def as_module(self, *, draws_at_once: int | None = None) -> nn.Module:
+        """The present draws as one module, which maps ``x`` to a dict of the predictive's tensors.
+
+        It is safe from threads, and goes through ``torch.export``, ``torch.compile`` and ONNX. It
+        holds all the draws in memory, and shares the model's frozen weights.
+
+        Args:
+            draws_at_once: How many run together, which sets the activations' memory. None goes by
+                the size of the inputs, or when compiled takes all. An exported graph has a copy
+                of the network for each draw.
+
+        Example:
+            >>> samples = tb.Samples(nn.Linear(2, 3), tb.Categorical())
+            >>> samples.add(), samples.add()
+            (None, None)
+            >>> list(samples.as_module()(torch.randn(5, 2)))
+            ['probs', 'log_probs', 'entropy', 'mutual_information']
+        """
+        view = self._view()
+        if self.likelihood is None:
+            raise ValueError("These Samples have no likelihood: give Samples.load one.")
+        snapshots = self._in_memory(view, copies=2)
+        with torch.inference_mode(False):
+            stacks = {n: torch.stack([own[n] for own in snapshots]) for n in self._source.stored()}
+            forward = self.likelihood.calling(self.forward)
+            return PosteriorModule(self._source, stacks, view.weights, forward, draws_at_once)
+
+    def generate(
+        self, inputs: Any, *, draw: int | None = None, **options: Any
+    ) -> generating.Generation:
+        """Text from a Hugging Face model's own ``generate``, with each token's uncertainty.
+
+            p(token | text so far) = Σₛ wₛ·p(token | text so far, θₛ) / Σₛ wₛ
+
+        Each draw keeps a cache, and costs a plain generation: ``subset`` gives fewer.
+
+        Args:
+            inputs: Token ids, or what the tokenizer returned.
+            draw: The one draw to use. None averages over all.
+            options: Those of ``generate``, such as ``max_new_tokens`` and ``do_sample``.
+
+        Example:
+            >>> from transformers import GPT2Config, GPT2LMHeadModel
+            >>> model = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1))
+            >>> (samples := tb.Samples(model)).add()
+            >>> samples.generate(torch.tensor([[1, 2]]), max_new_tokens=3).entropy.shape
+            torch.Size([1, 3])
+
+        Malinin and Gales (2021), "Uncertainty estimation in autoregressive structured prediction".
+        """
+        view = self._view()
+        inner = set(generating.generator_in(self.model).parameters())
+        if draw is not None:
+            self._source.check_runs_here()
+            snapshots, weights = [self.snapshot(draw)], [1.0]
+        elif any(p.requires_grad and p not in inner for p in self.model.parameters()):
+            raise ValueError(
+                "Some sampled weights lie outside the model that generates, as a learnt prompt "
+                "does, so its tokens cannot be averaged. Pass draw=, for one draw at a time."
+            )
+        else:
+            snapshots, weights = self._in_memory(view, copies=1), view.weights
+        models = [standalone(self._source, own).model for own in snapshots]
+        return generating.generate(models, weights, inputs, options)
 
     def stack(self, *, trim: bool = False) -> dict[str, Tensor]:
         """Each stored tensor of the model's state dict, with shape (chain, draw, …).
@@ -377,6 +440,14 @@ class Samples(Recorder):
                 "sampler)` for at least burn_in + every steps, or call add()."
             )
         return view
+
+    def _in_memory(self, view: View, copies: int) -> list[Snapshot]:
+        self._source.check_runs_here()
+        live = self._source.stored()
+        size = copies * len(view.draws) * sum(tensor.nbytes for tensor in live.values())
+        fix = "Keep fewer with samples.subset(count)."
+        check_fits(size, f"{len(view.draws)} draws at once", fix, device_of(self.model))
+        return [live | view.read_or_neighbour(row) for row in range(len(view.draws))]
 
     def _even_chains(self, trim: bool) -> tuple[list[list[Draw]], stores.DrawReader]:
         return exporting.even_chains((view := self._view()).draws, trim), self._filled(view)

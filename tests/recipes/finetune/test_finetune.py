@@ -36,7 +36,7 @@ def texts(tmp_path):
         for label, words in WORDS.items()
     ]
     (tmp_path / "texts.csv").write_text("".join(["text,label\n", *lines]))
-    flags = ["--data", tmp_path / "texts.csv", "--model", tmp_path / "model", "--lr", 0.02]
+    flags = ["--data", tmp_path / "texts.csv", "--model", tmp_path / "model"]
     return [*flags, "--batch-size", 8, "--draws", 3, "--epochs", 10]
 
 
@@ -59,16 +59,23 @@ def images(tmp_path):
                 folder / f"{index}.{'JPG' if index % 2 else 'png'}"
             )
     flags = ["--data", tmp_path / "images", "--model", tmp_path / "model", "--image-size", 16]
-    return [*flags, "--batch-size", 8, "--draws", 3, "--lr", 0.01]
+    return [*flags, "--batch-size", 8, "--draws", 3]
 
 
-@pytest.mark.parametrize("task", ["texts", "images"])
+@pytest.mark.parametrize(
+    ("task", "rate"),
+    [("texts", ["--adamw-lr", 0.01]), ("images", ["--adamw-lr", 0.01]), ("texts", ["--lr", 0.02])],
+)
 @pytest.mark.chaotic
-def test_every_method_learns_an_easy_task(task, request, tmp_path):
-    with mock.patch.object(tb, "SGHMC", wraps=tb.SGHMC) as built:
-        results = run_recipe("finetune", tmp_path / "out", *request.getfixturevalue(task), plots=1)
+def test_every_method_learns_an_easy_task(task, rate, request, tmp_path):
+    kind = "SGHMC" if "--lr" in rate else "AdamSGHMC"
+    with mock.patch.object(tb, kind, wraps=getattr(tb, kind)) as built:
+        flags = *request.getfixturevalue(task), *rate
+        results = run_recipe("finetune", tmp_path / "out", *flags, plots=1)
     settings = [(call.kwargs["temperature"], call.kwargs["num_data"]) for call in built.mock_calls]
-    assert settings == [(0, results["num_train"]), (0.01, results["num_train"])]
+    assert settings == [(0, results["num_train"])] * (kind == "SGHMC") + [
+        (0.01, results["num_train"])
+    ]
     for method in METHODS:
         assert results[method]["accuracy_percent"] == 100
         assert -0.6 < results[method]["log_likelihood"] <= 0
@@ -79,6 +86,7 @@ def test_every_method_learns_an_easy_task(task, request, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_under_torchrun_give_the_results_of_one(texts, tmp_path):
+    texts += ["--adamw-lr", 0.003]
     alone = run_recipe("finetune", tmp_path / "out", *texts, plots=1)
     done = torchrun("-m", "torch_bayes.recipes", "finetune", "--out", "out", *texts, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -108,6 +116,7 @@ def test_the_hubs_resnet_on_the_bundled_digits(tmp_path):
         (["--batch-size", 64], "out of the 48 to train on"),
         (["--draws", 50], "too few steps"),
         (["--lr", 1e4], "diverged. Lower --lr"),
+        (["--lr", 1, "--adamw-lr", 1], "give neither"),
         (["--label-column", "class"], "--label-column"),
         (["--data", "missing.csv"], "does not exist"),
         (["--data", "."], "a folder of images for each class"),

@@ -21,6 +21,9 @@ Quadratic = Callable[[Sequence[Tensor]], Tensor]
 _STRIP = 256
 _BY_NAME: dict[str, type["Structure"]] = {}
 
+Normals = Callable[[Tensor], Tensor]
+"""Gives standard normals like its argument."""
+
 
 class Account(NamedTuple):
     """What the evidence needs of the posterior precision A = H + diag(α).
@@ -64,8 +67,8 @@ class BlockPosterior(Protocol):
     def rotated(self, jacobians: Sequence[Jacobian]) -> Jacobian:
         """The blocks' Jacobian with respect to those coordinates."""
 
-    def draw(self, generator: torch.Generator) -> list[Tensor]:
-        """A deviation from the mean, as a matrix for each block."""
+    def draw(self, normal: Normals) -> list[Tensor]:
+        """A deviation from the mean, as a matrix for each block. It is linear in the normals."""
 
 
 class Structure:
@@ -250,7 +253,3 @@ def mirror(matrices: Tensor) -> None:
         matrices[..., :start, strip] = matrices[..., strip, :start].mT
         corner = matrices[..., strip, strip]
         corner.copy_(corner.tril() + corner.tril(-1).mT)
-
-
-def normal(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..blocks import SLICE, Block, Jacobian
-from .base import BlockPosterior, normal
+from .base import BlockPosterior, Normals
 
 
 class Correlated(BlockPosterior):
@@ -28,8 +28,8 @@ class Correlated(BlockPosterior):
         whitened = self.times_root(rows.flatten(0, 1), transposed=False)
         return Jacobian.of_column(whitened.reshape(rows.shape).transpose(0, 1))
 
-    def draw(self, generator: torch.Generator) -> list[Tensor]:
-        whitened = self.times_root(normal(self.variances.T, generator), transposed=True)
+    def draw(self, normal: Normals) -> list[Tensor]:
+        whitened = self.times_root(normal(self.variances.T), transposed=True)
         return as_matrices(whitened[0] * self.prior_stds, self.blocks)
 
     def solve(self, vector: Tensor) -> Tensor:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..blocks import Jacobian
 from ..covariances import HeadSpread
-from .base import normal
+from .base import Normals
 
 
 class Factorised(NamedTuple):
@@ -39,8 +38,8 @@ class Factorised(NamedTuple):
         [(inputs, grads)] = jacobians
         return Jacobian(times(inputs, self.input_basis), times(grads, self.unit_basis))
 
-    def draw(self, generator: torch.Generator) -> list[Tensor]:
-        matrix = normal(self.variances, generator) * self.variances.sqrt()
+    def draw(self, normal: Normals) -> list[Tensor]:
+        matrix = normal(self.variances) * self.variances.sqrt()
         if self.unit_basis is not None:
             matrix = self.unit_basis @ matrix
         return [matrix if self.input_basis is None else matrix @ self.input_basis.T]
