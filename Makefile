@@ -27,6 +27,7 @@ benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -W ignore::FutureWarning benchmarks/step_time.py $(ARGS)
 	$(BIN)/python benchmarks/whole_models.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/monitor_cost.py
 	$(BIN)/python benchmarks/choosing.py
 	$(BIN)/python benchmarks/store_memory.py

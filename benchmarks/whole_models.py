@@ -23,6 +23,7 @@ import torch_bayes as tb
 LR, DECAY = 1e-5, 1e-4
 OURS: dict[str, Any] = {"num_data": 50_000, "weight_decay": DECAY}
 BASELINES = {"tb.SGLD": "SGD", "tb.SGHMC": "SGD with momentum", "tb.AdamSGHMC": "AdamW"}
+BASELINES |= {"with prior_mean": "AdamW"}
 
 Task = tuple[nn.Module, Callable[[], Tensor]]
 
@@ -48,6 +49,7 @@ def contenders(model: nn.Module) -> dict[str, torch.optim.Optimizer]:
         "tb.SGHMC": tb.SGHMC(params, LR, 0.9, **OURS),
         "AdamW": torch.optim.AdamW(params, LR, weight_decay=DECAY, fused=True),
         "tb.AdamSGHMC": tb.AdamSGHMC(params, LR, warmup=1, **OURS),
+        "with prior_mean": tb.AdamSGHMC(params, LR, warmup=1, prior_mean="initial", **OURS),
     }
 
 

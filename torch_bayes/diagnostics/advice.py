@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from ..distributed import shards
@@ -16,7 +15,7 @@ from .readings import peak_lr
 
 # A gain counts if it is this many standard errors, and this share of a loss of up to half a nat.
 _SURE, _SHARE, _LARGEST_SCALE = 2.0, 0.02, 0.5
-_HOPELESS = 0.5  # Nats, beyond twice the average's loss.
+_HOPELESS = 10  # A single draw's loss, over the average's and half a nat.
 _FADED = 0.25  # Of the first draw's weight, which follows lr or its root.
 
 Advised = tuple[Finding, dict[str, float]]
@@ -79,28 +78,34 @@ def _gain(before: Tensor, after: Tensor) -> float:
 
 def _of_spread(held_out: HeldOut, sampler: Sampler | None) -> Iterator[Advised]:
     ours, typical = held_out.losses(), -held_out.tables[1.0].mean().item()
-    gain, spread = max((_gain(ours, held_out.losses(own)), own) for own in held_out.tables)
+    # Too few draws can mimic a wrong spread, so a gain must hold in the limit too.
+    gains = {own: _gain(ours, held_out.losses(own)) for own in held_out.tables}
+    limits = {own: held_out.limits(own).mean().item() for own in gains}
+    gain, spread = max((gains[own] * (limits[own] < limits[1.0]), own) for own in gains)
     if gain and spread < 1:
-        yield _cooler(f"The draws lie too far apart, which costs {gain:.2g} or more", sampler)
-    elif held_out.is_discrete and typical > 2 * ours.mean() + _HOPELESS:
+        fault = f"The draws lie too far apart, which costs {gain:.2g} or more"
+        yield _cooler(fault, sampler, max(spread**2, 0.1))
+    elif held_out.is_discrete and typical > _HOPELESS * (ours.mean() + 0.5):
         # Their mean is then no good either, so drawing them towards it shows nothing.
-        yield _cooler(f"Single draws predict badly, with a loss of {typical:.2g}", sampler)
+        yield _cooler(f"Single draws predict badly, with a loss of {typical:.2g}", sampler, 0.1)
     elif gain:
         weights = held_out.weights[held_out.chains == held_out.chains[0]]
         has_faded = weights[-1] < _FADED * weights[0]
         yield _wider(f"The draws are too alike, which costs {gain:.2g}", sampler, bool(has_faded))
 
 
-def _cooler(fault: str, sampler: Sampler | None) -> Advised:
+def _cooler(fault: str, sampler: Sampler | None, factor: float) -> Advised:
     if sampler is None:
-        fix = "lower temperature tenfold or, if it is at 0.01 already, lr to a third"
+        fix = (
+            f"lower temperature {1 / factor:.0f} times or, if it is at 0.01 already, lr to a third"
+        )
         return Finding("temperature", f"{fault}: {fix}."), {}
     target, heat = _temperatures(sampler)
     if target <= 0.01 if heat is None else heat > 2 * target:
         lr = _two_digits(max(map(peak_lr, sampler.param_groups)) / 3)
         text = f"{fault}. Minibatch noise drives them apart: lower lr to {lr:g}."
         return Finding("lr", text), {"lr": lr}
-    colder = _two_digits(target / 10)
+    colder = _two_digits(target * factor)
     return Finding("temperature", f"{fault}: lower temperature to {colder:g}."), {
         "temperature": colder
     }
@@ -131,15 +136,13 @@ def _of_length(held_out: HeldOut) -> Iterator[Advised]:
     early, late = held_out.losses(draws=~is_late), held_out.losses(draws=is_late)
     error = 2 * each[is_late].std() / math.sqrt(len(each))
     is_falling = each[~is_late].mean() - each[is_late].mean() > _SURE * error
-    # The loss of S draws is about its limit plus c/S, so halving them costs what is left to gain.
-    halves = sum(held_out.losses(draws=place % 2 == parity) for parity in (0, 1)) / 2
     if is_falling and _gain(early, (early + late) / 2):
         text = (
             f"The run is still learning: its later draws have a loss of {late.mean():.4g}, and its "
             f"earlier ones {early.mean():.4g}. Take more steps, and begin the draws later."
         )
         yield Finding("steps", text), {}
-    elif gain := _gain(torch.as_tensor(halves), held_out.losses()):
+    elif gain := _gain(held_out.losses(), held_out.limits()):
         yield Finding("draws", f"More draws would gain up to {gain:.2g}: keep more of them."), {}
 
 

@@ -36,6 +36,12 @@ class HeldOut(NamedTuple):
         weights = self.weights[draws] / self.weights[draws].sum()
         return -(self.tables[spread][draws] + weights.log().unsqueeze(1)).logsumexp(0)
 
+    def limits(self, spread: float = 1.0) -> Tensor:
+        """With endless draws. The loss of S is about that plus c/S, and halving S shows c."""
+        is_odd = torch.arange(len(self.weights)) % 2 == 1
+        halves = self.losses(spread, is_odd) + self.losses(spread, ~is_odd)
+        return 2 * self.losses(spread) - halves / 2
+
 
 def scored(samples: Samples, validation: Any, baseline: nn.Module | None) -> HeldOut:
     if samples.likelihood is None or len(samples) < 2:

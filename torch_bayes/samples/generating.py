@@ -150,4 +150,4 @@ class _Chorus:
 
 
 def _caches_in(named: Mapping[str, Any]) -> list[str]:
-    return [name for name in _CACHE_NAMES if named.get(name) is not None]
+    return [name for name in _CACHE_NAMES if not isinstance(named.get(name), bool | None)]
