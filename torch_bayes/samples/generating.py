@@ -130,7 +130,7 @@ class _Chorus:
     def _mix(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         results = []
         for index, other in enumerate(self.others):
-            own = dict.fromkeys(_caches_in(kwargs), self._caches[index])
+            own = dict(zip(_caches_in(kwargs), self._caches[index:], strict=False))
             if self._encodings:
                 states = self._encodings[index][0]
                 repeats = len(output.logits) // len(states)  # For beams, or several sequences.
@@ -150,4 +150,4 @@ class _Chorus:
 
 
 def _caches_in(named: Mapping[str, Any]) -> list[str]:
-    return [name for name in _CACHE_NAMES if not isinstance(named.get(name), bool | None)]
+    return [name for name in _CACHE_NAMES if named.get(name) is not None]
