@@ -128,3 +128,12 @@ def test_good_predictions_come_first_and_the_posterior_is_kept_apart():
 def test_bad_validation_data_are_named(validation, message):
     with pytest.raises(ValueError, match=message):
         tb.diagnose(means([0.0, 1.0]), validation=validation)
+
+
+def test_a_class_that_is_masked_out_is_no_fault():
+    def forward(model, x):
+        return model(x) + torch.tensor([0.0, 0.0, -torch.inf])
+
+    samples, data = tb.Samples(nn.Linear(4, 3), tb.Categorical(), forward=forward), examples(50)
+    samples.add(), samples.add()
+    assert tb.diagnose(samples, validation=data).advice.loss == pytest.approx(loss(samples, data))

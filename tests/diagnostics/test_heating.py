@@ -115,3 +115,9 @@ def test_the_data_are_counted_as_the_loss_averages_them(likelihood, outputs, y, 
     found = tb.sampling_threshold(*arguments, lr=1, batch_size=2)
     assert found == tb.sampling_threshold(*arguments, lr=1, batch_size=2, num_data=count) > 0
     assert tb.sampling_threshold(*arguments, lr=1, batch_size=count) == 0
+
+
+def test_one_large_curvature_is_found_among_many_equal_ones():
+    x = torch.arange(1901) % 1900
+    lr = tb.suggest_lr(nn.Embedding(1900, 1), tb.Gaussian(1.0), (x, torch.ones(1901)), momentum=0.5)
+    assert lr == pytest.approx(1.5 * 1901 / 2, rel=1e-3)

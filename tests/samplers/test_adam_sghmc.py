@@ -203,3 +203,16 @@ def test_slips_are_named():
         train(model, sampler, 5)
     with pytest.raises(ValueError, match="After 5 steps the sampler was still within warmup=1000"):
         samples.stack()
+
+
+def test_taking_over_keeps_names_and_warns_of_a_spent_lr_and_of_untrained_weights():
+    model = nn.Linear(1, 1)
+    adamw, model.weight.grad = torch.optim.AdamW(model.named_parameters(), 0.1), torch.ones(1, 1)
+    adamw.step()
+    adamw.param_groups[0]["lr"] = 1e-8  # As ReduceLROnPlateau leaves it.
+    with pytest.warns(UserWarning, match="Pass lr=0.1"):
+        sampler = tb.AdamSGHMC.from_adam(adamw, num_data=9, prior_mean={"bias": 2.0})
+    assert sampler.mean_of(model.bias).item() == 2
+    model.bias.grad = torch.ones(1)
+    with pytest.warns(UserWarning, match="never trained"):
+        sampler.step()

@@ -130,7 +130,7 @@ def test_a_frozen_weight_costs_no_copy_until_it_thaws():
         ([torch.zeros(3), torch.zeros(2)], r"for weight has shape \(3,\).*shape \(2, 3\)"),
         ({"bias": torch.zeros(3)}, "for bias has shape"),
         ([torch.zeros(2, 3)], "1 tensors for 2 parameters"),
-        ({"module.bias": torch.zeros(2)}, "names none"),
+        ({"other": torch.zeros(2)}, "names none"),
         (float("nan"), "NaN"),
         ("pretrained", "must be None"),
         (nn.Linear(3, 2), "must be None"),
@@ -145,6 +145,10 @@ def test_means_that_cannot_be_matched_are_refused():
     model = nn.Linear(1, 1)
     with pytest.raises(ValueError, match="named_parameters"):
         build(tb.SGLD, model.parameters(), prior_mean=model.state_dict())
+    with pytest.raises(ValueError, match="names none"):
+        build(tb.SGLD, [{"params": model.named_parameters(), "prior_mean": {"other": 1.0}}])
+    with pytest.warns(UserWarning, match="has 'module.weight', but not 'weight'"):
+        build(tb.SGLD, model.named_parameters(), prior_mean={"bias": 1.0, "module.weight": 1.0})
     with pytest.raises(ValueError, match="several groups"):
         build(tb.SGLD, [{"params": [p]} for p in model.parameters()], prior_mean=[1.0])
 

@@ -83,11 +83,23 @@ def test_one_draw_is_the_models_own_generation_and_the_model_is_left_alone():
     assert text.mutual_information is None
 
 
+def test_equal_draws_give_the_models_text_under_a_penalty():
+    samples = tb.Samples(model := lora())
+    samples.add(), samples.add()
+    options = {"max_new_tokens": 8, "repetition_penalty": 1.5}
+    assert samples.generate(PROMPT, **options).sequences.equal(
+        model.eval().generate(**PROMPT, **options)
+    )
+
+
 def test_a_sequence_that_has_ended_has_no_uncertainty():
     samples = drawn(gpt())
     whole = samples.generate(PROMPT, max_new_tokens=5)
     end = whole.tokens[0, 0].item()
-    text = samples.generate(PROMPT, max_new_tokens=5, eos_token_id=end)
+    samples.model.generation_config.eos_token_id = end
+    text = samples.generate(
+        PROMPT, generation_config=transformers.GenerationConfig(max_new_tokens=5)
+    )
     assert end != whole.tokens[1, 0]
     assert text.entropy[0, 0] == whole.entropy[0, 0]
     assert text.entropy[0, 1:].count_nonzero() == 0 < text.entropy[1, 1]
@@ -98,6 +110,10 @@ def test_what_cannot_be_averaged_is_refused():
         drawn(nn.Linear(2, 2)).generate(PROMPT)
     with pytest.raises(ValueError, match="leave out prompt_lookup_num_tokens"):
         drawn(gpt()).generate(PROMPT, prompt_lookup_num_tokens=2)
+    with pytest.raises(ValueError, match="leave out guidance_scale"):
+        drawn(gpt()).generate(
+            PROMPT, generation_config=transformers.GenerationConfig(guidance_scale=2)
+        )
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(ValueError, match="Pass draw="):
         drawn(peft.get_peft_model(gpt(), config)).generate(PROMPT)

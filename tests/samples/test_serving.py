@@ -172,7 +172,9 @@ def test_it_compiles_as_one_graph(build, x):
 def test_what_it_cannot_serve_is_refused(x):
     model = dense()
     with pytest.raises(ValueError, match="global name"):
-        drawn(model, tb.Categorical(), forward=lambda _, x: model(x)).as_module()(x)
+        (module := drawn(model, tb.Categorical(), forward=lambda _, x: model(x)).as_module())(x)
+    with pytest.raises(ValueError, match="global name"):
+        torch.export.export(module, (x,))
 
     class Merging(nn.Linear):
         def train(self, mode=True):
@@ -204,3 +206,50 @@ def test_a_last_layers_classes_agree_to_monte_carlo_error(x):
         torch.testing.assert_close(served[name], getattr(prediction, name), rtol=0, atol=0.03)
     with pytest.raises(ValueError, match="last_layer"):
         tb.Laplace(dense(), tb.Categorical()).fit((x, torch.arange(6) % 2)).as_module()
+
+
+class Awkward(nn.Module):
+    """Each quirk is one that draws must not run together under."""
+
+    def __init__(self, quirk):
+        super().__init__()
+        self.quirk, self.cell, self.head, self.kept = quirk, nn.GRUCell(4, 4), nn.Linear(4, 2), None
+        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=quirk == "nested")
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=quirk == "nested")
+
+    def forward(self, x):
+        padding = torch.tensor([True, False, False]).expand(len(x), 3)
+        if self.quirk == "left padding":
+            causal = torch.ones(3, 3, dtype=torch.bool).triu(1)
+            return self.head(self.encoder(x.transpose(0, 1), causal, padding)[-1])
+        if self.quirk == "nested":
+            return self.head(self.encoder(x, src_key_padding_mask=padding.flip(1)).mean(1))
+        self.kept = self.head.weight.new_ones(4) if self.kept is None else self.kept
+        return self.head(self.cell(x[:, 0] * self.kept))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("quirk", ["left padding", "nested", "a cache and a cell"])
+def test_awkward_models_run_in_turn(quirk, x):
+    samples = drawn(Awkward(quirk), tb.Categorical())
+    torch.testing.assert_close(samples.predict(x).probs, one_by_one(samples, x).probs)
+    if quirk != "nested":
+        assert_serves(samples.as_module()(x), samples.predict(x))
+
+
+def test_large_activations_from_small_inputs_run_in_turn():
+    def forward(model, rows):
+        shapes.append(torch.func.debug_unwrap(output := model(nodes)).shape)
+        return output[rows]
+
+    nodes, shapes = torch.zeros(2_000_000, 1), []
+    drawn(nn.Linear(1, 2), tb.Categorical(), forward=forward).predict(torch.arange(2))
+    assert shapes == [(2_000_000, 2)] * 5
+
+
+def test_a_last_layer_may_be_reshaped(x):
+    options = {"subset": "last_layer", "forward": lambda model, x: model(x).view(len(x), 3, -1)}
+    laplace = tb.Laplace(nn.Linear(4, 2), tb.Gaussian(1.0), **options).fit(
+        (x, torch.randn(6, 3, 2))
+    )
+    assert_serves(laplace.as_module()(x), laplace.predict(x))

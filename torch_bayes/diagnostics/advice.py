@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from ..distributed import shards
@@ -60,13 +61,20 @@ class Advice:
 def advised(held_out: HeldOut, sampler: Sampler | None) -> Advice:
     ours, one, rival = held_out.losses(), held_out.baseline, "your baseline"
     if one is None:
-        one, rival = -held_out.tables[1.0][held_out.tables[1.0].mean(1).argmax()], "its best draw"
+        one, rival = _of_best_draw(-held_out.tables[1.0]), "its best draw"
     average: Literal["better", "level", "worse"]
     average = "better" if _gain(one, ours) else "worse" if _gain(ours, one) else "level"
     found = [*_of_spread(held_out, sampler), *_of_length(held_out)]
     changes = {name: value for _, own in found for name, value in own.items()}
     losses = ours.mean().item(), one.mean().item()
     return Advice(average, *losses, rival, tuple(finding for finding, _ in found), changes)
+
+
+def _of_best_draw(losses: Tensor) -> Tensor:
+    """Each half of the examples chooses it for the other half, so that luck does not count."""
+    is_odd = torch.arange(losses.shape[1]) % 2 == 1
+    by_even, by_odd = (losses[losses[:, own].mean(1).argmin()] for own in (~is_odd, is_odd))
+    return by_even.where(is_odd, by_odd)
 
 
 def _gain(before: Tensor, after: Tensor) -> float:
@@ -101,9 +109,11 @@ def _cooler(fault: str, sampler: Sampler | None, factor: float) -> Advised:
         )
         return Finding("temperature", f"{fault}: {fix}."), {}
     target, heat = _temperatures(sampler)
-    if target <= 0.01 if heat is None else heat > 2 * target:
+    is_cold = target <= 0.01 and sampler.minibatch_noise is not None
+    if is_cold if heat is None else heat > 2 * target:
         lr = _two_digits(max(map(peak_lr, sampler.param_groups)) / 3)
-        text = f"{fault}. Minibatch noise drives them apart: lower lr to {lr:g}."
+        cause = "The temperature is low already" if heat is None else "Minibatch noise is the cause"
+        text = f"{fault}. {cause}: lower lr to {lr:g}."
         return Finding("lr", text), {"lr": lr}
     colder = _two_digits(target * factor)
     return Finding("temperature", f"{fault}: lower temperature to {colder:g}."), {

@@ -80,7 +80,8 @@ def scored(samples: Samples, validation: Any, baseline: nn.Module | None) -> Hel
 
 def _log_probs(mean: Tensor, output: Tensor, targets: Target, own: Source) -> Tensor:
     likelihood = checked_likelihood(own.likelihood)
-    each = (likelihood.predictive(mean.lerp(output, spread)) for spread in SPREADS)
+    moved = (mean.lerp(output, spread).where(mean.isfinite(), output) for spread in SPREADS)
+    each = map(likelihood.predictive, moved)
     return torch.stack([prediction.log_prob(targets) for prediction in each])
 
 

@@ -14,6 +14,7 @@ from .evaluating import Evaluator
 
 MOST_ROWS = 2000
 _ITERATIONS, _SETTLED = 25, 1e-3
+_FEWEST_ITERATIONS = 4  # One large value among many equal ones hardly shows at first.
 _NUDGE = 1e-2  # The length of a finite difference.
 
 Vector = list[Tensor]
@@ -136,7 +137,8 @@ class Spectra:
             values, bases = torch.linalg.eigh(bands[: index + 1, : index + 1])
             value = values[top := values.abs().argmax()].abs().item()
             # The value's error is about the square of its residual.
-            if (_length(vector) * bases[-1, top].item()) ** 2 <= _SETTLED * value**2:
+            is_near = (_length(vector) * bases[-1, top].item()) ** 2 <= _SETTLED * value**2
+            if not _length(vector) or (is_near and index + 1 >= _FEWEST_ITERATIONS):
                 break
         return value
 

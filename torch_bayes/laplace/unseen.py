@@ -29,6 +29,7 @@ _SHIFTS = (1e-3, 20.0)
 _SURE_MARGIN = 3.5  # 97%.
 _USUAL_FACTOR = 1.2  # On the training set of a network that has not overfitted.
 _LEAST_HEDGE = 0.75
+_LEAST_MARGIN_IF_ALIKE = 5.0  # 99.3%.
 _ALIKE = 1.45  # The margins' ninth decile over their median.
 
 
@@ -84,14 +85,18 @@ def safe_factors(table: LogitTable) -> tuple[float, float]:
     that would not is left nearly alone. Errors that are made with confidence leave no trace in the
     training set, so logits grow only while a typical label is unsure. And where the margins are all
     alike, as after LayerNorm, their shape shows nothing, so that first sign shrinks the logits.
+    Noise in training gives the same sign, so there a typical label is kept nearly sure.
     """
     own = minimum(lambda factor: table.loss(factor, 0), 0.05, 5.0)
     margins, order = table.margins().sort()
     shares = table.weights[order].cumsum(0) / table.weights.sum()
     typical, high = (float(margins[shares >= share][0]) for share in (0.5, 0.9))
-    hedge = max(_LEAST_HEDGE, _USUAL_FACTOR / own) if high < _ALIKE * typical else 1.0
+    least, hedge = min(own, own**-2), 1.0
+    if high < _ALIKE * typical:
+        floor = min(1.0, _LEAST_MARGIN_IF_ALIKE / typical)
+        least, hedge = max(least, floor), max(_LEAST_HEDGE, _USUAL_FACTOR / own, floor)
     most = max(min(1.0, hedge), min(own, _SURE_MARGIN / max(typical, 1e-3)))
-    return min(own, own**-2, 0.99 * most), most
+    return min(least, 0.99 * most), most
 
 
 def minimum(function: Callable[[float], float], low: float, high: float, to: float = 0.02) -> float:

@@ -165,7 +165,7 @@ def swapping() -> Iterator[None]:
 def refusing(originals: Iterable[Tensor]) -> Iterator[None]:
     """For a model that stands alone, and so cannot fall back on the original."""
     try:
-        with _Watch({own: own.detach() for own in originals}):
+        with _Watch(dict.fromkeys(originals), in_exports=True):
             yield
     except _Escaped:
         raise ValueError(
@@ -182,13 +182,15 @@ class _Escaped(BaseException):
 class _Watch(TorchFunctionMode):
     """Stops this thread before it computes with one of ``originals``, or changes one."""
 
-    def __init__(self, originals: StandIns) -> None:
+    def __init__(self, originals: Mapping[Tensor, object], in_exports: bool = False) -> None:
         super().__init__()
+        self.in_exports = in_exports
         self.ids = {id(own) for own, stand_in in originals.items() if stand_in is not own}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and self._meets((*args, *kwargs.values())):
+        is_on = self.in_exports or not torch.compiler.is_compiling()
+        if is_on and self._meets((*args, *kwargs.values())):
             # Asking for a shape or a device uses no value.
             asks = getattr(func, "__name__", "") in ("__get__", "size", "dim", "__len__", "numel")
             if not asks or isinstance(func(*args, **kwargs), Tensor):

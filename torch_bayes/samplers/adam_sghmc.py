@@ -21,7 +21,7 @@ from .stochastic_gradient import KernelMove, StochasticGradientSampler, sqrt
 
 # The floors keep a weight whose gradient was idle in the warm-up from leaping.
 _SHARE_OF_THE_MEAN, _LEAST_SCALE = 0.01, 1e-5
-_FADED = 0.05  # Of the lr at the end of the warm-up.
+_FADED = 0.05  # Of the highest lr.
 
 
 class AdamSGHMC(StochasticGradientSampler):
@@ -62,7 +62,7 @@ class AdamSGHMC(StochasticGradientSampler):
     momentum_name: ClassVar[str | None] = "momentum"
     has_inertia = True
     fast_loop = None  # The end of the warm-up is no coefficient that could be planned.
-    _has_warned = False
+    _has_warned, _highest_lr = False, 0.0
 
     def __init__(
         self,
@@ -113,6 +113,12 @@ class AdamSGHMC(StochasticGradientSampler):
                 "first, or build tb.AdamSGHMC with a warmup."
             )
         given = [_taken_over(group, settings) for group in optimizer.param_groups]
+        if all(own.get("lr", math.inf) < _FADED * optimizer.defaults["lr"] for own in given):
+            warnings.warn(
+                f"The optimizer's lr has fallen to {given[0]['lr']:.2g}, so the draws will be "
+                f"nearly alike. Pass lr={float(optimizer.defaults['lr']):g}, with which it began.",
+                stacklevel=2,
+            )
         settings.setdefault("warmup", 0)
         self = cls(given, **settings)
         for group, source in zip(self.param_groups, optimizer.param_groups, strict=True):
@@ -173,8 +179,7 @@ class AdamSGHMC(StochasticGradientSampler):
     def _apply(self, moves: list[KernelMove], step: int | Tensor) -> bool:
         if not all(move.state["frozen"] for move in moves):
             moves = self._warming_up(moves)
-        else:
-            self._warn_if_faded()
+        self._warn_if_faded(is_sampling=moves[0].state["frozen"] if moves else False)
         return super()._apply(moves, step)
 
     def _warming_up(self, moves: Sequence[KernelMove]) -> list[KernelMove]:
@@ -198,20 +203,29 @@ class AdamSGHMC(StochasticGradientSampler):
                 state["adapted"] += 1
                 move = move._replace(kernel=kernel(place, state["adapted"]))
             elif not state["frozen"]:
+                if not state["adapted"] and self._has_adapted():
+                    warnings.warn(
+                        "Adam never trained some of these weights, so they have no scale, and "
+                        "will move far more slowly than the rest. Give the sampler a warmup.",
+                        stacklevel=6,
+                    )
                 _freeze(state, group["betas"][1])
             changed.append(move)
         return changed
 
-    def _warn_if_faded(self) -> None:
+    def _has_adapted(self) -> bool:
+        """With a warm-up of 0 steps, and no other optimizer before it, this is plain SGHMC."""
+        return any(state.get("adapted") for state in self.state.values())
+
+    def _warn_if_faded(self, is_sampling: bool) -> None:
         group = self.param_groups[0]
-        if "initial_lr" not in group or "exploring" in group or isinstance(group["lr"], Tensor):
+        if self._has_warned or "exploring" in group or isinstance(group["lr"], Tensor):
             return
-        # What follows a warm-up of 0 steps, and no other optimizer, is plain SGHMC.
-        has_adapted = self.state.get(group["params"][0], {}).get("adapted")
-        if has_adapted and not self._has_warned and group["lr"] < _FADED * group["initial_lr"]:
+        self._highest_lr = max(self._highest_lr, group["lr"])
+        if is_sampling and group["lr"] < _FADED * self._highest_lr and self._has_adapted():
             self._has_warned = True
             warnings.warn(
-                f"The scheduler has taken lr below {_FADED:.0%} of its start, so further draws are "
+                f"The scheduler has taken lr below {_FADED:.0%} of its peak, so further draws are "
                 "nearly alike, and their average gains little over one network. Hold lr constant "
                 "after the warm-up, or end the schedule at a third of it.",
                 stacklevel=6,
@@ -241,6 +255,8 @@ def _taken_over(group: Group, settings: Mapping[str, Any]) -> Group:
     own["lr"] = float(next(group[name] for name in ("max_lr", "initial_lr", "lr") if name in group))
     replaced = settings.keys() | ({"weight_decay"} if "prior_precision" in settings else set())
     kept = {name: group[name] for name in ("params", "name") if name in group}
+    if "param_names" in group:
+        kept["params"] = list(zip(group["param_names"], group["params"], strict=True))
     return kept | {name: value for name, value in own.items() if name not in replaced}
 
 

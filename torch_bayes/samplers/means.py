@@ -1,6 +1,7 @@
 """Where each parameter's Gaussian prior is centred."""
 
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -41,6 +42,8 @@ class PriorMeans:
                 '"prior_mean" of its own, or pass a dict by name.'
             )
         pairs = [pair for pair in _matched(given, group) if pair[1] is not None]
+        if isinstance(given, Mapping):
+            _check_names(given, group["param_names"], is_hopeless=is_own and not pairs)
         # A frozen weight stays what it is, so its mean need not be copied unless it thaws.
         self.waiting |= {p: _copy(mean, p) if p.requires_grad else mean for p, mean in pairs}
         self._has_served |= not is_own
@@ -48,10 +51,7 @@ class PriorMeans:
     def check_used(self) -> None:
         """After the constructor's groups."""
         if isinstance(self.default, Mapping) and not self.waiting:
-            raise ValueError(
-                f"prior_mean names none of the sampler's parameters: it has {[*self.default][:2]}. "
-                "Use the names of model.named_parameters(), with any wrapper's prefix."
-            )
+            _check_names(self.default, [], is_hopeless=True)
 
     def of(self, param: Tensor, states: Mapping[Tensor, dict[str, Any]]) -> Tensor | None:
         """It broadcasts to the parameter. One from a checkpoint comes first."""
@@ -60,6 +60,19 @@ class PriorMeans:
     def settle(self, param: Tensor, state: dict[str, Any]) -> None:
         if (mean := self.waiting.pop(param, None)) is not None and NAME not in state:
             state[NAME] = _copy(mean, param)
+
+
+def _check_names(given: Mapping[str, Any], names: list[str], is_hopeless: bool) -> None:
+    fix = "Use the names of model.named_parameters(), with any wrapper's prefix."
+    if is_hopeless:
+        raise ValueError(f"prior_mean names none of the parameters: it has {[*given][:2]}. {fix}")
+    unused = given.keys() - set(names)
+    for name in (name for name in names if name not in given):
+        for key in (k for k in unused if k.endswith(f".{name}") or name.endswith(f".{k}")):
+            warnings.warn(
+                f"prior_mean has {key!r}, but not {name!r}, whose mean is zero. {fix}", stacklevel=5
+            )
+            return
 
 
 def _copy(mean: Tensor, param: Tensor) -> Tensor:

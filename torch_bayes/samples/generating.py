@@ -13,8 +13,11 @@ from ..data.batches import device_of
 from ..prediction.base import entropy_of, shares, weighted
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # By version, and by kind of model.
-# These ask the model about several tokens at once, or bring one draw's work for all of them.
-_REFUSED = ("assistant_model", "prompt_lookup_num_tokens", "encoder_outputs", *_CACHE_NAMES)
+# These make passes that give no one token, or bring one draw's work for all of them.
+_REFUSED = (
+    *("assistant_model", "prompt_lookup_num_tokens", "guidance_scale", "prefill_chunk_size"),
+    *("encoder_outputs", *_CACHE_NAMES),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +64,17 @@ def generate(
 ) -> Generation:
     """``models`` are private, and each holds a draw. The first runs ``generate`` for them all."""
     options |= inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
-    if refused := [name for name in _REFUSED if options.get(name) is not None]:
+    if not hasattr(models[0], "generate"):
+        raise TypeError(
+            f"{type(models[0]).__name__} has no generate: give it its language model's."
+        )
+    configs = options.get("generation_config"), generator_in(models[0]).generation_config
+
+    def setting(name: str) -> Any:
+        given = (options.get(name), *(getattr(config, name, None) for config in configs))
+        return next((value for value in given if value is not None), None)
+
+    if refused := [name for name in _REFUSED if setting(name) is not None]:
         raise ValueError(f"Each draw keeps its own state, token by token: leave out {refused[0]}.")
     device, given = device_of(models[0]), options.items()
     options = {n: v.to(device) if isinstance(v, Tensor) else v for n, v in given if v is not None}
@@ -75,8 +88,7 @@ def generate(
     else:  # It may take a step more than it keeps.
         figures = figures[..., : output.sequences.shape[1] - chorus.prompt_length(options)]
     found = Generation(output.sequences, figures[0], None)
-    settings = options.get("generation_config", chorus.lead.generation_config)
-    ends = options.get("eos_token_id", settings.eos_token_id)
+    ends = setting("eos_token_id")
     is_end = torch.isin(found.tokens, found.tokens.new_tensor([] if ends is None else ends))
     entropy, information = figures * (is_end.cumsum(1) <= is_end)
     return Generation(output.sequences, entropy, information if len(models) > 1 else None)
@@ -139,14 +151,16 @@ class _Chorus:
         if _caches_in(output) and not _caches_in(kwargs):  # The model has made its own.
             self._caches = [result[_caches_in(result)[0]] for result in results]
         logits = [result.logits[:, -1] for result in (output, *results)]
-        each = torch.stack(logits).float().log_softmax(-1)
+        each = (raw := torch.stack(logits).float()).log_softmax(-1)
         weights = shares(self.weights, each)
         mixed = (each + weights.log().view(-1, 1, 1)).logsumexp(0)
         entropy = entropy_of(mixed)
         information = (entropy - weighted(weights, entropy_of(each))).clamp(min=0)
         self.figures.append(torch.stack([entropy, information]))
         if self.others:
-            output.logits = mixed.unsqueeze(1)
+            # A repetition penalty goes by a logit's sign, so their level is kept.
+            level = weighted(weights, raw.logsumexp(-1, keepdim=True))
+            output.logits = (mixed + level).unsqueeze(1)
 
 
 def _caches_in(named: Mapping[str, Any]) -> list[str]:

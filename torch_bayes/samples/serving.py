@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..checks import as_count
 from ..data.batches import Forward, call_model
 from ..likelihoods.base import checked_likelihood, precise
-from ..models.batching import BatchableAttention, breadth, leave_fast_paths
+from ..models.batching import Batchable, breadth, leave_fast_paths
 from ..models.replicas import replica
 from ..models.stage import refusing
 from ..prediction import moments
@@ -70,12 +70,12 @@ class PosteriorModule(nn.Module):
         self.register_buffer("shares", shares(weights, precise(self.get_buffer("draws_0"))))
         self._spares: collections.deque[Subject] = collections.deque()
         #: The user's tensors, until a call has shown that the forward pass does not reach them.
-        self._originals: list[Tensor] | None = [members[name] for name in varying]
-        self._is_batched, self._has_attention = True, True
+        self._originals = [members[name] for name in varying]
+        self._is_batched = True
         self.eval()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_spares": collections.deque(), "_originals": None}
+        return super().__getstate__() | {"_spares": collections.deque(), "_originals": []}
 
     def extra_repr(self) -> str:
         return f"draws={len(self.shares)}"
@@ -88,18 +88,32 @@ class PosteriorModule(nn.Module):
     def forward(self, x: Any) -> Tensors:
         """``x`` is a tensor, or a dict of the model's keyword arguments."""
         if torch.compiler.is_compiling():
-            return self._average(self.network, x, self.draws_at_once or len(self.shares))
+            is_exporting = torch.compiler.is_exporting()
+            is_watched = self._originals and not torch.compiler.is_dynamo_compiling()
+            with refusing(self._originals) if is_watched else contextlib.nullcontext():
+                # An exported vmap fixes the batch size in many layers, and ONNX cannot read it.
+                at_once = self.draws_at_once or len(self.shares)
+                return self._average(
+                    self.network, x, at_once, self._is_batched and not is_exporting
+                )
+        with refusing(self._originals) if self._originals else contextlib.nullcontext():
+            result = self._on_a_spare(x)
+        self._originals = []
+        return result
+
+    def _on_a_spare(self, x: Any) -> Tensors:
+        """Draws are swapped into the layers, so each thread needs layers of its own."""
         at_once = self.draws_at_once or max(1, _BREADTH_AT_ONCE // breadth(x))
-        # Draws are swapped into the layers, so each thread needs layers of its own.
         try:
             network = self._spares.pop()
         except IndexError:
             network = replica(self.network)
-        if (originals := self._originals) is None:
-            result = self._average(network, x, at_once)
-        else:
-            with refusing(originals):
-                result = self._first_average(network, x, at_once)
+        try:
+            result = self._average(network, x, at_once, self._is_batched)
+        except Exception:  # A model can fail to batch in any way. A true error shows in turn.
+            self._spares.clear()  # Their layers may have kept a batched tensor.
+            result = self._average(network := replica(self.network), x, at_once, False)
+            self._is_batched = False
         self._spares.append(network)
         return result
 
@@ -117,25 +131,14 @@ class PosteriorModule(nn.Module):
         self._spares.clear()  # They would keep the buffers from before a move or a cast.
         return super()._apply(*args, **kwargs)
 
-    def _first_average(self, network: Subject, x: Any, at_once: int) -> Tensors:
-        stacks = [getattr(self, f"draws_{index}")[:2] for index in range(self._count)]
-        try:
-            with BatchableAttention() as attention:
-                torch.vmap(lambda own: self._moments(network, own, x))(stacks)
-            self._has_attention = attention.was_needed
-        except Exception:  # A model can fail to batch in any way. A true error shows in turn.
-            self._average(network, x, 1)
-            self._is_batched = False
-        result, self._originals = self._average(network, x, at_once), None
-        return result
-
-    def _average(self, network: Subject, x: Any, at_once: int) -> Tensors:
+    def _average(self, network: Subject, x: Any, at_once: int, is_batched: bool) -> Tensors:
         stacks = [getattr(self, f"draws_{index}") for index in range(self._count)]
         count = self.shares.shape[0]
         total: Moments = {}
         for start in range(0, count, at_once):
             rows = slice(start, start + at_once)
-            each = self._each(network, stacks if at_once >= count else [s[rows] for s in stacks], x)
+            some = stacks if at_once >= count else [stack[rows] for stack in stacks]
+            each = self._each(network, some, x, is_batched)
             weights = self.shares[rows]
             if total:  # The average so far joins them, as one more draw.
                 weights = torch.cat([self.shares[:start].sum(0, keepdim=True), weights])
@@ -143,10 +146,11 @@ class PosteriorModule(nn.Module):
             total = moments.mixed(each, weights / weights.sum())
         return moments.served(total, checked_likelihood(network.likelihood).class_dims())
 
-    def _each(self, network: Subject, stacks: Sequence[Tensor], x: Any) -> Moments:
-        # An exported vmap fixes the batch size in many layers, and ONNX cannot read it.
-        if self._is_batched and stacks[0].shape[0] > 1 and not torch.compiler.is_exporting():
-            with BatchableAttention() if self._has_attention else contextlib.nullcontext():
+    def _each(
+        self, network: Subject, stacks: Sequence[Tensor], x: Any, is_batched: bool
+    ) -> Moments:
+        if is_batched and stacks[0].shape[0] > 1:
+            with Batchable():
                 return torch.vmap(lambda own: self._moments(network, own, x))(stacks)
         draws = zip(*(stack.unbind() for stack in stacks), strict=True)
         each = [self._moments(network, draw, x) for draw in draws]

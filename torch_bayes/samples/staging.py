@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..data.batches import Forward, call_model
 from ..likelihoods.base import Likelihood, checked_likelihood
 from ..likelihoods.slips import check_outputs
-from ..models.batching import BatchableAttention, breadth, has_hooks
+from ..models.batching import Batchable, breadth, has_hooks
 from ..models.replicas import replica
 from ..models.stage import Stage, changed_by_a_run
 from ..prediction.averaging import Average
@@ -22,7 +22,7 @@ from .source import Source
 Result = TypeVar("Result")
 
 # Draws run together while Python's share of a pass is larger than that of copying their weights.
-_MOST_WEIGHTS, _MOST_BREADTH = 1 << 17, 1 << 16
+_MOST_WEIGHTS, _MOST_BREADTH, _MOST_VALUES = 1 << 17, 1 << 16, 1 << 23
 _FEWEST_TOGETHER, _MOST_TOGETHER = 4, 64
 
 
@@ -92,10 +92,13 @@ class DrawStage:
         try:
             names = self._members.keys() & set().union(*snapshots)
             stacks = {name: torch.stack([own[name] for own in snapshots]) for name in names}
-            with BatchableAttention():
+            with Batchable(_MOST_VALUES / len(snapshots)):
                 outputs, kept = torch.vmap(one)(stacks)
         except Exception:  # A model can fail to batch in any way. A true error shows in turn.
             self._can_batch = False
+            # The layers may have kept a batched tensor.
+            self._stage = Stage(self._stage.original, differentiable=self._differentiable)
+            self._members = self._stage.module.members()
             return None
         if not self._has_looked:
             self._look_over(outputs[0], snapshots[0], inputs, likelihood)
