@@ -151,6 +151,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="holds MNIST, FashionMNIST, cifar10-jpeg and sst2")
     parser.add_argument("--only", nargs="+", default=list(TASKS), choices=TASKS)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peer-seeds", type=int, default=3, help="for the ensemble and IVON")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.01])
     text = "run the sampler alone, and score it on the validation data"
     parser.add_argument("--choosing", action="store_true", help=text)
@@ -161,6 +162,8 @@ def main() -> None:
         methods = [functools.partial(contest.averages, flags.temperatures, not flags.choosing)]
         methods += [] if flags.choosing else [contest.adamw, contest.ensemble, contest.ivon]
         for seed, method in itertools.product(range(flags.seeds), methods):
+            if seed >= flags.peer_seeds and method in methods[2:]:
+                continue
             torch.manual_seed(seed)
             for label, prediction in method().items():
                 own = tb.score(prediction, labels(contest.scored))

@@ -131,13 +131,6 @@ def test_the_margins_shape_tells_how_far_training_has_moved_them(leverage):
     assert leverage < 100 or (after - before).mean() > 0.5
 
 
-@pytest.mark.parametrize(("typical", "least"), [(4.5, 1.0), (5.5, 5 / 5.5), (10.0, 0.5)])
-def test_margins_that_are_all_alike_are_never_shrunk_into_doubt(typical, least):
-    margins = typical + torch.linspace(-1, 1, 1001)
-    table = table_of(torch.stack([margins, 0 * margins], 1), torch.zeros(1001).long())
-    assert unseen.safe_factors(table)[0] == pytest.approx(least, rel=0.011)
-
-
 def test_unseen_residuals_are_those_of_leaving_one_out(monkeypatch):
     monkeypatch.setattr(unseen, "_POWER", 1.0)
     x, y = torch.randn(8, 5).double(), torch.randn(8, 1).double()
@@ -171,10 +164,11 @@ def test_bad_factors_are_refused(adjustment, likelihood, message):
     [
         (2.0, 2.0, (1.0, 1.0)),
         (12.0, 5.5, (0.04, 1.0)),
-        (8.0, 0.5, (0.04, 0.75)),
-        (2.0, 0.1, (0.04, 1.75)),
+        (8.0, 0.5, (5 / 8, 0.75)),
+        (4.5, 0.5, (1.0, 1.0)),
+        (2.0, 0.1, (1.0, 1.75)),
     ],
-    ids=["calibrated", "overfitted", "saturated", "smoothed"],
+    ids=["calibrated", "overfitted", "saturated", "trained with noise", "smoothed"],
 )
 def test_how_far_the_estimate_without_validation_is_believed(mean, spread, expected):
     """Gaussian margins are calibrated where their variance is twice their mean."""
