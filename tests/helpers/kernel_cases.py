@@ -23,7 +23,7 @@ def assert_adapts_and_reflects_as_reference(kernel, momentum, adapted, bounds, s
         generator = torch.Generator().manual_seed(0)
         tensors = torch.randn(5, 2, 515, dtype=torch.float64, generator=generator).to(device)
         position, grad, buffer, own, mean = tensors
-        own.abs_().clamp_(max=1.5)
+        own.abs_().clamp_(min=0.5 * isinstance(adapted, str), max=1.5)
         parts = position, grad, buffer if momentum else None, 0.1, rule
         keys = stream_keys(5, range(2), 1, tensors.device)
         state = (

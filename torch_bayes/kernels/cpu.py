@@ -249,9 +249,9 @@ def _pulled(job: Any, first: int, grad: Any, position: Any, real: Any) -> Any:
     size, decay = len(grad), real(job.decay)
     mean, pulled = _tile(job.mean, first, size, real), carray(_wide_tile_on_stack(), size, real)
     if job.momentum and job.average and job.scales_decay:
-        average, eps = _tile(job.average, first, size, real), real(job.eps)
+        frozen = _tile(job.average, first, size, real)
         for i in range(size):
-            pulled[i] = grad[i] + decay * (eps + np.sqrt(average[i])) * (position[i] - mean[i])
+            pulled[i] = grad[i] + decay * frozen[i] * frozen[i] * (position[i] - mean[i])
     else:
         for i in range(size):
             pulled[i] = grad[i] + decay * (position[i] - mean[i])
@@ -285,15 +285,10 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
             scale, slope = one / (eps + np.sqrt(average[i])), grad[i] + decay * position[i]
             position[i] += noise * np.sqrt(scale) * normals[i] - kick * scale * slope
     elif job.average:
-        average, eps, retain = (
-            _tile(job.average, first, size, real),
-            real(job.eps),
-            real(job.retain),
-        )
+        frozen, retain = _tile(job.average, first, size, real), real(job.retain)
         scaled, plain = decay * real(job.scales_decay), decay * real(1 - job.scales_decay)
         for i in range(size):
-            scale = eps + np.sqrt(average[i])
-            root = one / np.sqrt(scale)
+            scale, root = frozen[i] * frozen[i], one / frozen[i]
             kicked = momentum[i] - kick * root * (grad[i] + (plain + scaled * scale) * position[i])
             momentum[i] = refreshed = retain * kicked + noise * normals[i]
             position[i] += glide * root * (kicked + refreshed)

@@ -247,8 +247,8 @@ def _move(
         own = tl.load(adapted + offsets, inside)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
     if MOMENTUM and SCALED:
-        scale = eps + tl.sqrt(own)
-        root = 1 / tl.sqrt(scale)
+        scale = own * own
+        root = 1 / own
         slope = gradient + decay * (1 - scales_decay + scales_decay * scale) * offset
         kicked = tl.load(momentum + offsets, inside) - kick * root * slope
         refreshed = retain * kicked + jolt

@@ -50,7 +50,7 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
             slope, noise = slope.mul_(scale), noise * scale.sqrt()
         position.add_(_add_scaled(slope.mul_(-rule.kick), noise, rule.noise))
     elif average is not None:
-        root = (scale := rule.eps + average.sqrt()).rsqrt()
+        root, scale = 1 / average, average.square()
         decay = update.decay * (1 - rule.scales_decay + rule.scales_decay * scale)
         slope = sliced(update.grad).to(position).addcmul(decay, offset)
         kicked = slope.mul_(root).mul_(-rule.kick).add_(momentum)

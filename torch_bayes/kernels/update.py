@@ -21,8 +21,9 @@ class Rule(NamedTuple):
 
     A preconditioner keeps ``square_average``, V. Without momentum, and up to step
     ``average_until``, V ← V + max(average_rate, 1/step)·(g² - V). With G = 1/(eps + √V), kick is
-    scaled by G and noise by √G. With momentum, V stays as it is, and √G scales kick and glide. If
-    ``scales_decay`` is 1, decay is divided by G.
+    scaled by G and noise by √G. With momentum, G is frozen, and the tensor holds 1/√G itself, which
+    saves two roots an element. √G then scales kick and glide. If ``scales_decay`` is 1, decay is
+    divided by G.
 
     A thermostat, for an update with momentum, keeps ``friction``, γ - base_friction, and puts
     (2 - γ)/(2 + γ) in place of retain. With p just after its kick, and

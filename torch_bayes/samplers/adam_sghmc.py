@@ -133,7 +133,7 @@ class AdamSGHMC(StochasticGradientSampler):
         """1/D for each element, or None while the parameter warms up."""
         if not (state := self.state.get(param, {})).get("frozen"):
             return None
-        return 1 / (state["square_average"].sqrt() + _LEAST_SCALE)
+        return 1 / state["square_average"].square()
 
     def lr_factors(self, param: Tensor) -> Tensor | None:
         return self.preconditioner(param)
@@ -167,7 +167,7 @@ class AdamSGHMC(StochasticGradientSampler):
         momentum = _betas(group)[0]
         h = sqrt(2 * lr * (1 - momentum) / (num_data * (1 + momentum)))
         noise, scales_decay = math.sqrt(temperature * (1 - momentum**2)), groups.is_decoupled(group)
-        own = {"eps": _LEAST_SCALE, "scales_decay": float(scales_decay)}
+        own = {"scales_decay": float(scales_decay)}
         return Rule(kick=h * num_data, noise=noise, glide=h / 2, retain=momentum, **own)
 
     def _state_of(self, param: Tensor) -> dict[str, Any]:
@@ -261,13 +261,15 @@ def _taken_over(group: Group, settings: Mapping[str, Any]) -> Group:
 
 
 def _freeze(state: dict[str, Any], beta: float) -> None:
-    """V becomes what D needs, and Adam's mean gradient makes way for the momentum."""
+    """V becomes √D, as the kernels take it, and Adam's mean gradient makes way for the momentum."""
     average = state["square_average"]
     if not state["adapted"]:
         average.fill_(1)
     elif average.numel():
         average.div_(1 - beta ** state["adapted"])
         mean = shards.whole(average.sum()) / average.numel()
-        shards.local(average).add_(mean, alpha=_SHARE_OF_THE_MEAN)
+        shards.local(average).add_(mean, alpha=_SHARE_OF_THE_MEAN).sqrt_().add_(
+            _LEAST_SCALE
+        ).sqrt_()
     state["momentum"].zero_()
     state["frozen"] = True
