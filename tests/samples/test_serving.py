@@ -121,6 +121,15 @@ def test_few_rows_take_one_call_and_many_or_hooked_ones_a_call_a_draw(x):
     assert torch.stack(seen).shape == (5, 6, 5)
 
 
+def test_thirty_draws_of_a_hundred_thousand_weights_run_together():
+    calls, model = [], nn.Linear(100, 1000)
+    samples = tb.Samples(model, tb.Categorical(), forward=lambda m, x: calls.append(0) or m(x))
+    for _ in range(30):
+        samples.add()
+    samples.predict(torch.ones(1, 100))
+    assert len(calls) == 1
+
+
 def test_a_frozen_base_is_shared_and_runs_once(x):
     (model := dense())[1].requires_grad_(False)
     module, shapes = drawn(model, tb.Categorical()).as_module(), []

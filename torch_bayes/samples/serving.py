@@ -150,15 +150,15 @@ class PosteriorModule(nn.Module):
         self, network: Subject, stacks: Sequence[Tensor], x: Any, is_batched: bool
     ) -> Moments:
         if is_batched and stacks[0].shape[0] > 1:
-            with Batchable():
-                return torch.vmap(lambda own: self._moments(network, own, x))(stacks)
+            return torch.vmap(lambda own: self._moments(network, own, x, Batchable()))(stacks)
         draws = zip(*(stack.unbind() for stack in stacks), strict=True)
-        each = [self._moments(network, draw, x) for draw in draws]
+        each = [self._moments(network, draw, x, contextlib.nullcontext()) for draw in draws]
         return moments.mapped(lambda *own: torch.stack(own), *each)
 
-    def _moments(self, network: Subject, draw: Sequence[Tensor], x: Any) -> Moments:
+    def _moments(self, network: Subject, draw: Sequence[Tensor], x: Any, mode: Any) -> Moments:
         def run() -> Moments:
-            output = call_model(network.model, x, self._call)
+            with mode:
+                output = call_model(network.model, x, self._call)
             return moments.moments_of(checked_likelihood(network.likelihood).predictive(output))
 
         tensors = {slot: draw[index] for slot, index in self._slots.items()}

@@ -86,14 +86,14 @@ class DrawStage:
         """The first draw's prediction, and what is kept of each. None if they must go in turn."""
 
         def one(snapshot: Snapshot) -> tuple[Tensor, Tensors]:
-            output, prediction = self._both(snapshot, inputs, likelihood)
+            with Batchable(_MOST_VALUES / len(snapshots)):
+                output, prediction = self._both(snapshot, inputs, likelihood)
             return output, prediction.kept()
 
         try:
             names = self._members.keys() & set().union(*snapshots)
             stacks = {name: torch.stack([own[name] for own in snapshots]) for name in names}
-            with Batchable(_MOST_VALUES / len(snapshots)):
-                outputs, kept = torch.vmap(one)(stacks)
+            outputs, kept = torch.vmap(one)(stacks)
         except Exception:  # A model can fail to batch in any way. A true error shows in turn.
             self._can_batch = False
             # The layers may have kept a batched tensor.
