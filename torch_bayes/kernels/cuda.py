@@ -244,7 +244,7 @@ def _move(
     slope = gradient + decay * offset
     jolt = spread * _normals(first_quad + tl.arange(0, QUADS), step, key).to(REAL)
     if ADAPTED:
-        own = tl.load(adapted + offsets, inside)
+        own = tl.load(adapted + offsets, inside, other=1)
     # Increments are summed before they meet θ, where a small one would be lost to rounding.
     if MOMENTUM and SCALED:
         scale = own * own

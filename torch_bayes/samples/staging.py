@@ -73,8 +73,12 @@ class DrawStage:
 
     @functools.cached_property
     def _is_plain(self) -> bool:
-        own = self._stage.module
-        return own is not self._stage.original and not has_hooks(own)
+        own, tensors = self._stage.module, self._members.values()
+        # Batched layers round at other points, which in 16 bits would show in the answer.
+        is_coarse = any(t.is_floating_point() and t.itemsize < 4 for t in tensors) or any(
+            map(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
+        )
+        return not (own is self._stage.original or is_coarse or has_hooks(own))
 
     def _may_batch(self, snapshot: Snapshot) -> bool:
         size = sum(tensor.numel() for tensor in snapshot.values())
