@@ -64,7 +64,11 @@ def images(tmp_path):
 
 @pytest.mark.parametrize(
     ("task", "rate"),
-    [("texts", ["--adamw-lr", 0.01]), ("images", ["--adamw-lr", 0.01]), ("texts", ["--lr", 0.02])],
+    [
+        ("texts", ["--adamw-lr", 0.005, "--epochs", 20]),
+        ("images", ["--adamw-lr", 0.01]),
+        ("texts", ["--lr", 0.02]),
+    ],
 )
 @pytest.mark.chaotic
 def test_every_method_learns_an_easy_task(task, rate, request, tmp_path):
