@@ -114,7 +114,7 @@ TASKS = {
         TopOfDistilGpt,
         functools.partial(sentences, _GPT),
         1e-3,
-        ivon=(1e3, 0.03),
+        ivon=(1e3, 0.001),
         aside=True,
         **_TEXT,
     ),
