@@ -21,6 +21,11 @@ Known = Callable[[Target], Target]
 
 _Place = tuple[Tensor, int]  # One of a batch's tensors, and a row of it.
 
+UNLABELLED_VALIDATION = (
+    'The validation data have no labels: give (x, y) as a tuple, or a mapping with "labels". A '
+    "list [x, y] counts as two batches."
+)
+
 
 def targets_of(batch: Batch) -> Target:
     if not batch.has_targets:

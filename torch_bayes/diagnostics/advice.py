@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..distributed import shards
 from ..samplers import Sampler, groups
-from .findings import Finding
+from .findings import Finding, two_digits
 from .held_out import HeldOut
 from .readings import peak_lr
 
@@ -111,11 +111,11 @@ def _cooler(fault: str, sampler: Sampler | None, factor: float) -> Advised:
     target, heat = _temperatures(sampler)
     is_cold = target <= 0.01 and sampler.minibatch_noise is not None
     if is_cold if heat is None else heat > 2 * target:
-        lr = _two_digits(max(map(peak_lr, sampler.param_groups)) / 3)
+        lr = two_digits(max(map(peak_lr, sampler.param_groups)) / 3)
         cause = "The temperature is low already" if heat is None else "Minibatch noise is the cause"
         text = f"{fault}. {cause}: lower lr to {lr:g}."
         return Finding("lr", text), {"lr": lr}
-    colder = _two_digits(target * factor)
+    colder = two_digits(target * factor)
     return Finding("temperature", f"{fault}: lower temperature to {colder:g}."), {
         "temperature": colder
     }
@@ -132,7 +132,7 @@ def _wider(fault: str, sampler: Sampler | None, has_faded: bool) -> Advised:
         fix = "run more chains from other starts, or take more steps between draws"
         return Finding("spread", f"{fault}: {fix}."), {}
     # Below the heat that minibatches bring, the temperature changes nothing.
-    warmer = _two_digits(min(1, max(10 * target, 3 * (heat or 0), 1e-3)))
+    warmer = two_digits(min(1, max(10 * target, 3 * (heat or 0), 1e-3)))
     return Finding("spread", f"{fault}: raise temperature to {warmer:g}."), {"temperature": warmer}
 
 
@@ -162,7 +162,3 @@ def _temperatures(sampler: Sampler) -> tuple[float, float | None]:
     momenta = [shards.local(state[name]) for state in sampler.state.values() if name in state]
     size, target = sum(map(Tensor.numel, momenta)), groups.temperature(sampler.param_groups[0])
     return target, sum(own.square().sum().item() for own in momenta) / size if size else None
-
-
-def _two_digits(value: float) -> float:
-    return float(f"{value:.2g}")

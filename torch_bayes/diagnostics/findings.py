@@ -105,8 +105,12 @@ def _of(label: str, figures: Figures) -> str:
     return f" of {label!r}" if len({own for _, own, _ in _temperatures(figures)}) > 1 else ""
 
 
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
 def _rounded(value: float) -> str:
-    return f"{float(f'{value:.2g}'):,g}"
+    return f"{two_digits(value):,g}"
 
 
 def _wrong_count(sampler: Sampler, count: int) -> Iterator[Finding]:

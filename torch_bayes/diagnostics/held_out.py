@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, batches, device_of, is_one_batch
+from ..data.examples import UNLABELLED_VALIDATION
 from ..data.targets import Target
 from ..likelihoods.base import checked_likelihood
 from ..predicting import predict
@@ -52,13 +53,16 @@ def scored(samples: Samples, validation: Any, baseline: nn.Module | None) -> Hel
     )
     weights = samples.weights[chosen]
     stage = DrawStage(Source(samples.model, likelihood), likelihood.calling(samples.forward), False)
+    states = [
+        {name: t for name, t in samples.snapshot(index).items() if name.startswith("likelihood.")}
+        for index in chosen
+    ]
     parts, theirs = [], []
     for batch in _labelled(validation, device_of(samples.model)):
         outputs = samples.outputs([batch], draws=chosen)
         mean = weighted((weights / weights.sum()).to(outputs), outputs)
         each = []
-        for index, output in zip(chosen, outputs, strict=True):
-            own = {n: t for n, t in samples.snapshot(index).items() if n.startswith("likelihood.")}
+        for own, output in zip(states, outputs, strict=True):
             each.append(stage.run(own, functools.partial(_log_probs, mean, output, batch.targets)))
         parts.append(torch.stack(each, 1).cpu().double())
         if baseline is not None:
@@ -88,8 +92,5 @@ def _log_probs(mean: Tensor, output: Tensor, targets: Target, own: Source) -> Te
 def _labelled(validation: Any, device: torch.device | None) -> Iterator[Batch]:
     for batch in batches(validation, _ROWS_AT_ONCE if is_one_batch(validation) else None):
         if not batch.has_targets:
-            raise ValueError(
-                "The validation data have no labels: give (x, y) as a tuple, or a mapping with "
-                '"labels". A list [x, y] counts as two batches.'
-            )
+            raise ValueError(UNLABELLED_VALIDATION)
         yield batch.to(device)

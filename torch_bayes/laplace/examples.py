@@ -6,7 +6,7 @@ from typing import Any
 
 from ..checks import as_count
 from ..data.batches import Batch
-from ..data.examples import checked_batches, placed_batches
+from ..data.examples import UNLABELLED_VALIDATION, checked_batches, placed_batches
 from ..data.fingerprint import Fingerprint
 from ..data.regrouping import count_examples, regrouped, thinned
 from ..likelihoods import Likelihood
@@ -55,10 +55,7 @@ def for_calibration(
 
 def checked_validation(data: Any, likelihood: Likelihood) -> Fingerprint:
     if not all(batch.has_targets for batch, _ in placed_batches(data)):
-        raise ValueError(
-            "The validation data have no labels: give (x, y) as a tuple, or a mapping with "
-            '"labels". A list [x, y] counts as two batches.'
-        )
+        raise ValueError(UNLABELLED_VALIDATION)
     seen = Fingerprint()
     for batch, _ in checked_batches(data, likelihood.known_values):
         seen = seen.including(batch, likelihood.known_values(batch.targets))

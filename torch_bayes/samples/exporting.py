@@ -65,8 +65,8 @@ def log_likelihoods(
         rows = batch.size() + sum(part.shape[1] for part in parts)
         check_fits(16 * len(draws) * rows, "The log-likelihoods", "Pass samples.subset(count).")
         targets, each = targets_of(batch), []
-        for index, draw in enumerate(draws):
-            prediction = stage.predict(read(draw), batch.inputs, None, checked=not (parts or index))
+        for draw in draws:
+            prediction = stage.predict(read(draw), batch.inputs, None)
             each.append(prediction.log_prob(targets).cpu().double())
         parts.append(torch.stack(each))
     if not parts:

@@ -37,7 +37,7 @@ class DrawStage:
         self._has_looked, self._can_batch = False, True
 
     def average(self, view: View, inputs: Any, likelihood: Likelihood | None) -> Prediction:
-        """Of all the draws' predictions. The first that a stage makes is looked over for slips."""
+        """Of all the draws' predictions."""
         average, count, start = Average(expected=len(view.draws)), len(view.draws), 0
         most = min(_MOST_TOGETHER, _MOST_BREADTH // breadth(inputs))
         while start < count:
@@ -48,7 +48,7 @@ class DrawStage:
                     average.add_stack(*found, view.weights[start : rows.stop])
                     start = rows.stop
                     continue
-            prediction = self.predict(first, inputs, likelihood, checked=not self._has_looked)
+            prediction = self.predict(first, inputs, likelihood)
             average.add(prediction, view.weights[start])
             start += 1
         return average.result()
@@ -62,13 +62,10 @@ class DrawStage:
     def output(self, snapshot: Snapshot, inputs: Any) -> Tensor:
         return self.run(snapshot, lambda own: self._output(own, inputs))
 
-    def predict(
-        self, snapshot: Snapshot, inputs: Any, likelihood: Likelihood | None, *, checked: bool
-    ) -> Prediction:
+    def predict(self, snapshot: Snapshot, inputs: Any, likelihood: Likelihood | None) -> Prediction:
         """Under ``likelihood`` as it is, or else under the source's with the draw's own noise."""
         output, prediction = self._both(snapshot, inputs, likelihood)
-        if checked:
-            self._look_over(output, snapshot, inputs, likelihood)
+        self._look_over(output, snapshot, inputs, likelihood)
         return prediction
 
     @functools.cached_property
@@ -104,8 +101,7 @@ class DrawStage:
             self._stage = Stage(self._stage.original, differentiable=self._differentiable)
             self._members = self._stage.module.members()
             return None
-        if not self._has_looked:
-            self._look_over(outputs[0], snapshots[0], inputs, likelihood)
+        self._look_over(outputs[0], snapshots[0], inputs, likelihood)
         return self._likelihood(likelihood).predictive(outputs[0].detach()), kept
 
     def _both(
@@ -127,6 +123,9 @@ class DrawStage:
     def _look_over(
         self, output: Tensor, snapshot: Snapshot, inputs: Any, likelihood: Likelihood | None
     ) -> None:
+        """For slips, in the first prediction that a stage makes."""
+        if self._has_looked:
+            return
         again, model = functools.partial(self.output, snapshot, inputs), self._stage.module.model
         check_outputs(self._likelihood(likelihood), output, model, again)
         self._has_looked = True
