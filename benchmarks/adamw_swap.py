@@ -1,8 +1,8 @@
 """tb.AdamSGHMC beside AdamW and its usual remedies, at equal steps and with AdamW's own settings.
 
 AdamW, IVON and each of the ensemble's three members have a cosine schedule. Weight averaging and
-the sampler share a first half at a constant lr, and then keep the same number of points from the
-second. Temperature scaling and IVON's lr use validation data; the others use none.
+the sampler share a warm-up at a constant lr, and then keep the same number of points from the
+rest. Temperature scaling and IVON's lr use validation data; the others use none.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from torch.optim import Optimizer, swa_utils
 
 import torch_bayes as tb
 
-LIKELIHOOD, MEMBERS = tb.Categorical(), 3
+LIKELIHOOD, MEMBERS, BATCHES_FOR_STATISTICS = tb.Categorical(), 3, 20
 
 
 def logits_of(model: nn.Module, x: object) -> Tensor:
@@ -126,20 +126,25 @@ class Contest:
                 each.append(LIKELIHOOD.predictive(outputs(model, self.scored)))
         return {f"IVON, lr {lr:.2g}": tb.Prediction.average(each)}
 
-    def averages(self, temperatures: list[float], with_weights: bool) -> dict[str, tb.Prediction]:
-        start, data, half = self.task.build(), self.sets.train, self.task.steps // 2
-        train(start, warm := self.optimizer(start), data, half)
-        found, every = {}, half // self.task.draws
+    def averages(
+        self, temperatures: list[float], share: float, with_weights: bool
+    ) -> dict[str, tb.Prediction]:
+        start, data, warmup = self.task.build(), self.sets.train, round(share * self.task.steps)
+        train(start, warm := self.optimizer(start), data, warmup)
+        found, every = {}, (rest := self.task.steps - warmup) // self.task.draws
         for temperature in temperatures:
             model, optimizer = copy.deepcopy((start, warm))
             settings = {"num_data": self.num_data, "temperature": temperature}
             sampler = tb.AdamSGHMC.from_adam(optimizer, **settings)
             with tb.Samples(model, LIKELIHOOD).collect(sampler, every=every) as samples:
-                train(model, sampler, data, half)
+                train(model, sampler, data, rest)
             found[f"AdamSGHMC, T = {temperature:g}"] = samples.predict(self.scored)
+            if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+                renewed = samples.with_batch_norm_from(data[:BATCHES_FOR_STATISTICS])
+                found[f"with statistics, T = {temperature:g}"] = renewed.predict(self.scored)
         if with_weights:
             mean = swa_utils.AveragedModel(start)
-            train(start, warm, data, half, lambda n: n % every or mean.update_parameters(start))
+            train(start, warm, data, rest, lambda n: n % every or mean.update_parameters(start))
             with torch.no_grad():
                 swa_utils.update_bn(data, mean)
             found["weight averaging"] = LIKELIHOOD.predictive(outputs(mean, self.scored))
@@ -153,14 +158,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peer-seeds", type=int, default=3, help="for the ensemble and IVON")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.01])
+    parser.add_argument("--warmup", type=float, default=0.2, help="as a share of the steps")
+    parser.add_argument("--averages", action="store_true", help="run only the two that average")
     text = "run the sampler alone, and score it on the validation data"
     parser.add_argument("--choosing", action="store_true", help=text)
     flags = parser.parse_args()
     for name in flags.only:
         sets, scores = TASKS[name].sets(flags.data), {}
         contest = Contest(TASKS[name], sets, sets.validation if flags.choosing else sets.test)
-        methods = [functools.partial(contest.averages, flags.temperatures, not flags.choosing)]
-        methods += [] if flags.choosing else [contest.adamw, contest.ensemble, contest.ivon]
+        settings = flags.temperatures, flags.warmup, not flags.choosing
+        methods = [functools.partial(contest.averages, *settings)]
+        if not (flags.choosing or flags.averages):
+            methods += [contest.adamw, contest.ensemble, contest.ivon]
         for seed, method in itertools.product(range(flags.seeds), methods):
             if seed >= flags.peer_seeds and method in methods[2:]:
                 continue
@@ -172,7 +181,7 @@ def main() -> None:
         for label, own in scores.items():
             errors, losses = zip(*own, strict=True)
             means = f"{statistics.mean(errors):7.2f}{statistics.mean(losses):9.4f}  "
-            print(f"  {label:<24}{means}", *(f"{loss:.4f}" for loss in losses), flush=True)
+            print(f"  {label:<28}{means}", *(f"{loss:.4f}" for loss in losses), flush=True)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ from .running import sample
 from .samplers import (
     HMC,
     MALA,
+    MCLMC,
     NUTS,
     PSGLD,
     SGFS,
@@ -74,6 +75,7 @@ __version__ = "0.1.0"
 __all__ = [
     "HMC",
     "MALA",
+    "MCLMC",
     "NUTS",
     "PSGLD",
     "SGFS",

@@ -2,6 +2,7 @@
 
 import math
 
+import numba
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from support import assert_same_bits, assert_within_error
-from torch_bayes.kernels import Rule, Update, cpu, reference, stream_key
+from torch_bayes.kernels import Rule, Update, cpu, cpu_noise, keyed_normals, reference, stream_key
 from torch_bayes.kernels.noise import _box_muller, keyed_normal, philox
 
 COUNT = 1 << 20
@@ -67,8 +68,9 @@ def test_extreme_words_give_finite_normals():
     words = torch.tensor([0, 1, 2**31 - 1, 2**31, 2**32 - 1])
     cosines, sines = _box_muller(*torch.cartesian_prod(words, words).T)
     assert cosines.hypot(sines).max().item() == pytest.approx(math.sqrt(64 * math.log(2)))
-    assert cpu._minus_two_log(torch.tensor(2.0**-32).numpy()[()]) == pytest.approx(64 * math.log(2))
-    assert cpu._minus_two_log(torch.tensor(1.0).numpy()[()]) == 0
+    minus_two_log = numba.njit(lambda u: cpu_noise._minus_two_log(numba.float32(u)))
+    assert minus_two_log(2.0**-32) == pytest.approx(64 * math.log(2))
+    assert minus_two_log(1.0) == 0
 
 
 @pytest.mark.parametrize("lag", [1, 2, 3, 4, 8, 128, 256, 16_384])
@@ -97,6 +99,12 @@ def test_one_element_over_time_is_white_noise():
 
 def test_kernels_draw_the_same_noise_to_rounding():
     torch.testing.assert_close(noise(cpu), noise(reference), rtol=0, atol=3e-6)
+
+
+def test_noise_by_itself_has_the_bits_of_an_updates():
+    parts = keyed_normals([stream_key(1, 0, 0), 2**64 - 1], [700, 3], 5, torch.ones(1), 1.0)
+    assert_same_bits(parts[:700].double(), noise(cpu, step=5, count=700))
+    torch.testing.assert_close(parts[700:], keyed_normal(2**64 - 1, 5, 3))
 
 
 @given(start=st.integers(0, 50), count=st.integers(0, 50), key=st.integers(0, 2**64 - 1))

@@ -66,6 +66,7 @@ def test_draws_and_running_averages_give_the_mixture(case, tmp_path):
 @every_case
 def test_batched_and_traced_chains_follow_the_log_likelihood(case, monkeypatch):
     monkeypatch.setattr("torch_bayes.compiling.tracing._STEPS_TO_TRACE", 0)
+    monkeypatch.setattr("torch_bayes.compiling.fusing.MOST_WEIGHTS", 0)
     model, likelihood, x, y = problem(case)
     count, by_hand = count_of(likelihood, y), copy.deepcopy(model)
 

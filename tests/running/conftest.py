@@ -2,13 +2,19 @@ import pytest
 
 from support import fixed_data, needs_cuda
 from torch_bayes import SGHMC, Categorical
-from torch_bayes.compiling import tracing
+from torch_bayes.compiling import fusing, tracing
 from torch_bayes.running import sample
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _unfused(monkeypatch):
+    """The small dense networks here stand for any model. tests/fused has the fused gradient."""
+    monkeypatch.setattr(fusing, "MOST_WEIGHTS", 0)
 
 
 @pytest.fixture

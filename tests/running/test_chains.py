@@ -1,6 +1,7 @@
 """Each way of running chains, against the loop that a user would write and a closed form."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_bayes as tb
 from support import assert_same_bits, assert_within_error, fixed_data, mlp, needs_cuda
-from torch_bayes.compiling import replay, tracing
+from torch_bayes.compiling import effort, replay, tracing
 from torch_bayes.data import minibatches
 from torch_bayes.running.shuffling import Shuffle
 
@@ -254,7 +255,9 @@ def test_a_compiler_that_fails_leaves_the_trace(run, monkeypatch):
         raise OSError("no C++ compiler")
 
     monkeypatch.setattr("torch_bayes.compiling.tracing._STEPS_TO_TRACE", 0)
-    monkeypatch.setattr("torch_bayes.compiling.tracing._STEPS_TO_COMPILE", 0)
+    for name in ("_LEAST_SECONDS", "_COMPILE_SECONDS"):
+        monkeypatch.setattr(effort, name, -math.inf)
+    monkeypatch.setattr(effort, "_MARGIN", math.inf)
     monkeypatch.setattr(torch, "compile", fail)
     with pytest.warns(UserWarning, match=r"cannot be compiled \(no C\+\+ compiler\)"):
         assert_same_draws(run(mlp()), by_hand(mlp(), whole))

@@ -25,7 +25,10 @@ SAMPLERS = {
     "hmc": (tb.HMC, {"num_leapfrog": 3, "warmup": 20, "persistence": 0.5, "temperature": 0.5}),
     "dense": (tb.MALA, {"warmup": 20, "mass": "dense"}),
     "nuts": (tb.NUTS, {"warmup": 20, "max_depth": 2}),
+    "trees": (tb.NUTS, {"warmup": 20, "max_depth": 3, "mass": "dense", "temperature": 2.0}),
     "walk": (tb.RandomWalk, {"warmup": 20}),
+    "mclmc": (tb.MCLMC, {"warmup": 20, "temperature": 0.5}),
+    "adjusted": (tb.MCLMC, {"warmup": 20, "adjusted": True, "decoherence": 1.5}),
 }
 
 

@@ -27,7 +27,7 @@ VARIANTS = [
         (sampler, options), id="-".join([sampler.__name__, *options]).replace("fused", "plain")
     )
     for sampler in [*SAMPLERS, LeimkuhlerMatthews]
-    for options in ({}, {"fused": False})
+    for options in ({}, {"fused": False}, {"adjusted": True})
     if options.keys() <= inspect.signature(sampler).parameters.keys()
 ]
 
@@ -37,6 +37,7 @@ def make(request):
     sampler, options = request.param
     # The warm-up sets lr for itself, and has tests of its own.
     quick = {"warmup": 0, "num_leapfrog": 2, "max_depth": 2, "decoupled_weight_decay": False}
+    quick["decoherence"] = 1.5
     options = options | {
         k: v for k, v in quick.items() if k in inspect.signature(sampler).parameters
     }
@@ -147,7 +148,7 @@ def test_prior_precision_may_be_a_tensor(make):
         descend(make([theta], prior_precision=precision), lambda: theta.sum())
         return theta
 
-    if not uses_gradients(make):  # One decision covers both columns.
+    if not uses_gradients(make) or make.func is tb.MCLMC:  # One decision, or speed, covers both.
         assert_same_bits(final(torch.full((2,), 500.0)), final(500.0))
         assert (final(torch.tensor([1.0, 500.0])) != final(1.0)).all()
         return
@@ -357,7 +358,9 @@ def test_a_model_may_be_cast_between_steps(make):
 def test_empty_scalar_unused_and_frozen_parameters(make):
     empty, scalar, unused = (nn.Parameter(torch.ones(shape)) for shape in [(0, 3), (), (2,)])
     frozen = nn.Parameter(torch.ones(2), requires_grad=False)
-    descend(make([empty, unused, frozen, scalar]), lambda: empty.sum() + scalar * frozen.sum())
+    used = nn.Parameter(torch.ones(2))
+    sampler = make([empty, unused, frozen, scalar, used])
+    descend(sampler, lambda: empty.sum() + scalar * frozen @ used)
     assert scalar != 1
     assert frozen.tolist() == [1, 1]
     assert (unused == 1).all() == uses_gradients(make)  # Only a gradient shows that it is unused.

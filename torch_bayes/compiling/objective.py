@@ -39,7 +39,7 @@ class Loss:
         prior: Prior | None = None,
     ) -> None:
         self.model, self.likelihood, self.forward = model, likelihood, likelihood.calling(forward)
-        self._num_data = num_data
+        self.num_data, self.prior = num_data, prior
         self._penalties = [] if prior is None else [prior.penalty]
         self._penalties += [likelihood.prior_penalty] if likelihood.priors_by_tensor() else []
 
@@ -49,7 +49,7 @@ class Loss:
     def __call__(self, batch: Batch) -> Tensor:
         loss = self.likelihood.loss(self.output(batch), batch.targets)
         for penalty in self._penalties:
-            loss = loss + penalty(self._num_data)
+            loss = loss + penalty(self.num_data)
         return loss
 
 

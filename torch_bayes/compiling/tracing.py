@@ -20,8 +20,8 @@ from .rewrites import REWRITES
 Function = Callable[..., Sequence[Tensor]]
 """Maps tensors to tensors. It may read other tensors, and change them in place."""
 
-# The steps from which each level should save more time than it takes to set up. They are fixed,
-# and not timed on the spot, so that a seed always gives the same draws.
+# The steps from which each level should save more time than it takes to set up. On the CPU,
+# tb.sample decides on compiling by the clock instead: see ``effort``.
 _STEPS_TO_TRACE = 1_000
 _STEPS_TO_COMPILE = 100_000
 # With no graph to replay, Python's share of a small step is large. Multiply-add halves polynomials.
@@ -61,25 +61,6 @@ def over_chains(function: Callable[..., list[Tensor]], count: int) -> Callable[.
     return only_chain
 
 
-def fastest(
-    batched: Function, example: Sequence[Tensor], count: int, level: Level, required: bool
-) -> tuple[Function | None, bool]:
-    """The quickest form of ``batched`` that suits the model, and whether it is a fixed one.
-
-    None means that the chains are best run in turn, with plain autograd.
-    """
-    if count > 1:
-        try:
-            batched(*example)
-        except Exception as error:  # A model can fail to batch in any way.
-            problem = "The model cannot be batched with torch.func.vmap"
-            fall_back(problem, error, "Its chains run in turn", required=required)
-            return None, False
-    if level and (fast := accelerated(batched, example, level, required=required)) is not None:
-        return fast, True
-    return batched if count > 1 else None, False
-
-
 def accelerated(
     function: Function, example: Sequence[Tensor], level: Level, *, required: bool
 ) -> Function | None:
@@ -88,18 +69,21 @@ def accelerated(
     It is called a few times on the way. If it is ``required``, a failure raises instead.
     """
     try:
-        traced = _traced(function, example)
-        plain = _tried(traced, example)
+        traced = _tried(graph_of(function, example).forward, example)
     except Exception as error:  # A model can fail to trace in any way.
         fall_back("The step cannot be traced", error, "It runs eagerly", required=required)
         return None
-    if level is Level.COMPILED:
-        try:
-            with unvalidated():  # The compiler's first use would switch validation off for good.
-                return _compiled(traced, example)
-        except Exception as error:
-            fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
-    return plain
+    return compiled(traced, example, required=required) if level is Level.COMPILED else traced
+
+
+def compiled(traced: Function, example: Sequence[Tensor], *, required: bool) -> Function:
+    """Or the trace itself, with a warning, if it won't compile."""
+    try:
+        with unvalidated():  # The compiler's first use would switch validation off for good.
+            return _compiled(traced, example)
+    except Exception as error:
+        fall_back("The step cannot be compiled", error, "It runs as traced", required=required)
+    return traced
 
 
 def fall_back(problem: str, cause: Exception | str, instead: str, *, required: bool) -> None:
@@ -124,7 +108,7 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.copy_(value)
 
 
-def _traced(function: Function, example: Sequence[Tensor]) -> Function:
+def graph_of(function: Function, example: Sequence[Tensor]) -> fx.GraphModule:
     """Refuses what a trace would freeze without a word."""
     from torch.fx.experimental.proxy_tensor import make_fx  # It loads SymPy, which takes a second.
 
@@ -144,7 +128,7 @@ def _traced(function: Function, example: Sequence[Tensor]) -> Function:
             raise RuntimeError(f"the shape that {node.target} gives depends on the data")
         if torch.Tag.nondeterministic_seeded in tags and on_cuda and _value(node).is_cpu:
             raise RuntimeError("it draws random numbers on the CPU")
-    return first.forward
+    return first
 
 
 def _hold_the_same(first: fx.GraphModule, second: fx.GraphModule) -> bool:

@@ -19,6 +19,7 @@ __all__ = [
     "UpdateKernel",
     "adam",
     "choose_kernel",
+    "compiles",
     "keyed_normals",
     "stream_key",
     "stream_keys",
@@ -49,10 +50,24 @@ def choose_kernel(device: torch.device | str, fused: bool | None) -> UpdateKerne
     return kernel
 
 
+@functools.cache
+def compiles() -> bool:
+    """Whether numba works here. If not, ``choose_kernel`` says why."""
+    try:
+        importlib.import_module(".cpu_noise", __name__).address_of_fill()
+    except Exception:
+        return False
+    return True
+
+
 def keyed_normals(
     keys: Iterable[int], sizes: list[int], step: int, like: Tensor, scale: float
 ) -> Tensor:
     """A vector like ``like``, whose consecutive parts hold ``scale`` times each stream's noise."""
+    if like.is_cpu and compiles():
+        return importlib.import_module(".cpu_noise", __name__).normals(
+            keys, sizes, step, like, scale
+        )
     noise, rule = torch.zeros_like(like), Rule(0.0, scale)
     parts = zip(noise.split_with_sizes(sizes), keys, strict=True)
     # Each part is its own gradient: zero, and without a kick.

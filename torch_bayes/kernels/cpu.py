@@ -4,17 +4,13 @@ Each thread takes chunks from a shared counter and works through them a tile at 
 tile's noise on its stack. An element's result depends on neither its shard, chunk nor thread.
 A tile passes through stages: noise, widening from 16 bits, the pull of a prior's mean, the move,
 reflection, and rounding back.
-
-All compiled code stays in this file, because numba's cache notices edits to one file only.
 """
 
 import array
-import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -22,13 +18,11 @@ from numba import carray, float32, int32, types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from . import threads
-from .noise import COSINE, KEY_INCREMENTS, LOW_BITS, MULTIPLIERS, ROUNDS, SINE
+from . import jit, threads
+from .cpu_noise import TILE, fill_tile, tile_on_stack
 from .update import FRICTION_RANGE, Rule, Update
 
-_TILE = 256  # Elements whose noise is made at once, while their weights are being fetched.
-_CHUNK = 64 * _TILE  # Elements that a thread claims at once.
-_CACHE_LINE = 64
+_CHUNK = 64 * TILE  # Elements that a thread claims at once.
 _ELEMENTS_PER_THREAD = 2 * _CHUNK  # With fewer, waking a thread costs more than it saves.
 
 # The threads read a table with one job for each tensor, and a job of size 0 at its end.
@@ -38,26 +32,33 @@ _JOB_FIELDS = {
     **dict.fromkeys(("chains", "size", "start", "type", "next_chunk", "diverged"), "q"),
     **dict.fromkeys(("decay", *Rule._fields, "low", "high", "period"), "d"),
 }
-_JOB = np.dtype(list(_JOB_FIELDS.items()))
-_JOB_BYTES = _JOB.itemsize
+JOB = np.dtype(list(_JOB_FIELDS.items()))
+_JOB_BYTES = JOB.itemsize
 _NEXT_CHUNK, _DIVERGED = (list(_JOB_FIELDS).index(name) for name in ("next_chunk", "diverged"))
 _pack_job = struct.Struct("".join(_JOB_FIELDS.values())).pack
 _TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # Of the parameter.
 _FLOAT64, _BFLOAT16 = _TYPES.index(torch.float64), _TYPES.index(torch.bfloat16)
 
-# A Chebyshev interpolant in x², like the sine's and the cosine's:
-_ARTANH = (4.0, 1.33333631, 0.79949701, 0.59848781)  # 4·artanh(x)/x, for |x| ≤ 3 - 2√2
-_SQRT_HALF_BITS = 0x3F3504F3
-_LOW, _HALF = np.uint64(LOW_BITS), np.uint64(32)
-
-# Fused multiply-add only: full fastmath would let the compiler assume NaN away.
-_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
-_compiled: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
+_wide_tile_on_stack = jit.allocator(2 * TILE)
 
 
 def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
     """Apply ``updates`` in place; see ``UpdateKernel``."""
-    jobs, written, elements = array.array("q"), [], 0
+    jobs, elements = job_table(updates, step), sum(u.position.numel() for u in updates)
+    count = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
+    threads.run(address_of_worker(), jobs.buffer_info()[0], count)
+    # Autograd cannot see writes through a pointer, and would reuse a stale graph without a word.
+    torch.autograd.graph.increment_version([t for update in updates for t in update.written])
+    return not any(jobs[_DIVERGED :: len(_JOB_FIELDS)])
+
+
+def address_of_worker() -> int:
+    """A C function that takes a job table's address, and does as many jobs as it can claim."""
+    return jit.address_of(_work, "void(uint64)")
+
+
+def job_table(updates: Sequence[Update], step: int | torch.Tensor) -> "array.array[int]":
+    jobs = array.array("q")
     for update in updates:
         position, grad, momentum, decay, rule, key, rounded, start, average, friction, *_ = update
         if size := position.numel():
@@ -76,38 +77,8 @@ def apply(updates: Sequence[Update], step: int | torch.Tensor) -> bool:
             layout = (size // keys[-1], start, _TYPES.index(grad.dtype))
             numbers = (decay, *rule, *update.mirrors)
             jobs.frombytes(_pack_job(*addresses, *keys, *layout, 0, 0, *numbers))
-            written += update.written
-            elements += size
     jobs.frombytes(bytes(_JOB_BYTES))
-    count = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
-    threads.run(_worker.address, jobs.buffer_info()[0], count)
-    # Autograd cannot see writes through a pointer, and would reuse a stale graph without a word.
-    torch.autograd.graph.increment_version(written)
-    return not any(jobs[_DIVERGED :: len(_JOB_FIELDS)])
-
-
-@intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
-
-    return types.voidptr(types.uint64), generate
-
-
-def _allocator(words: int) -> Any:
-    @intrinsic
-    def on_stack(typing_context: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            memory = cgutils.alloca_once(builder, cgutils.int32_t, size=words)
-            memory.align = _CACHE_LINE
-            return builder.bitcast(memory, cgutils.voidptr_t)
-
-        return types.voidptr(), generate
-
-    return on_stack
-
-
-_tile_on_stack, _wide_tile_on_stack = _allocator(_TILE), _allocator(2 * _TILE)
+    return jobs
 
 
 @intrinsic
@@ -137,82 +108,7 @@ def _prefetcher(*, writing: bool) -> Any:
 _prefetch_to_read, _prefetch_to_write = _prefetcher(writing=False), _prefetcher(writing=True)
 
 
-@_compiled
-def _counter(quad: int, step: Any) -> Any:
-    return uint64(quad), uint64(quad) >> _HALF, step, step >> _HALF
-
-
-@_compiled
-def _round(c: Any, key_low: Any, key_high: Any) -> Any:
-    # Bits above the 32nd hold rubbish, which the vector multiply ignores at no cost.
-    first = (c[0] & _LOW) * uint64(MULTIPLIERS[0])
-    second = (c[2] & _LOW) * uint64(MULTIPLIERS[1])
-    c0, c2 = (second >> _HALF) ^ (c[1] ^ key_low), (first >> _HALF) ^ (c[3] ^ key_high)
-    return c0, second, c2, first
-
-
-@_compiled
-def _pack(first: Any, second: Any) -> Any:
-    return (first & _LOW) | (second << _HALF)
-
-
-@_compiled
-def _philox(radius_words: Any, angle_words: Any, key: Any, step: Any, first_quad: int) -> None:
-    """Write a tile's random words: each quad's words 0 and 2 as radii, and 1 and 3 as angles."""
-    radii = carray(radius_words, _TILE // 4, np.uint64)
-    angles = carray(angle_words, _TILE // 4, np.uint64)
-    # Each round waits for the one before, so two counters go side by side to fill the pipeline.
-    for i in range(_TILE // 8):
-        j = i + _TILE // 8
-        a, b = _counter(first_quad + i, step), _counter(first_quad + j, step)
-        key_low, key_high = key, key >> _HALF
-        for _ in range(ROUNDS):
-            a, b = _round(a, key_low, key_high), _round(b, key_low, key_high)
-            key_low += uint64(KEY_INCREMENTS[0])
-            key_high += uint64(KEY_INCREMENTS[1])
-        radii[i], angles[i] = _pack(a[0], a[2]), _pack(a[1], a[3])
-        radii[j], angles[j] = _pack(b[0], b[2]), _pack(b[1], b[3])
-
-
-@_compiled
-def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
-    total = float32(coefficients[-1])
-    for power in range(len(coefficients) - 2, -1, -1):
-        total = total * x + float32(coefficients[power])
-    return total
-
-
-@_compiled
-def _minus_two_log(u: Any) -> Any:
-    """-2·log(u), from u = m·2^e with m in [√½, √2) and log(m) = 2·artanh((m - 1)/(m + 1))."""
-    bits = np.float32(u).view(np.int32)
-    exponent = int32(bits - _SQRT_HALF_BITS) >> 23
-    mantissa = np.int32(bits - (exponent << 23)).view(np.float32)
-    x = (float32(1) - mantissa) / (float32(1) + mantissa)
-    return x * _polynomial(_ARTANH, x * x) - float32(int32(exponent)) * float32(2 * math.log(2))
-
-
-@_compiled
-def _fill_with_noise(normals: Any, key: Any, step: Any, start: int) -> None:
-    """As ``noise.keyed_normal``, with polynomials: calls into libm would not vectorise."""
-    pairs = _TILE // 2
-    first, second = _tile_on_stack(), _tile_on_stack()
-    radius_words, angle_words = carray(first, pairs, np.uint32), carray(second, pairs, np.int32)
-    _philox(first, second, key, step, start // 4)
-    # Short loops overlap their iterations; a single long one would wait on its own results.
-    squared_radii = carray(_tile_on_stack(), pairs, np.float32)
-    for i in range(pairs):
-        uniform = (float32(int32(radius_words[i] >> 1)) + float32(0.5)) * float32(2.0**-31)
-        squared_radii[i] = _minus_two_log(uniform)
-    for i in range(pairs):
-        radius = np.sqrt(squared_radii[i])
-        angle = float32(int32(angle_words[i] >> 1)) * float32(math.pi * 2.0**-31)
-        cosine = _polynomial(COSINE, angle * angle)
-        normals[2 * i] = radius * (-cosine if angle_words[i] & 1 else cosine)
-        normals[2 * i + 1] = radius * angle * _polynomial(SINE, angle * angle)
-
-
-@_compiled
+@jit.inlined
 def _widened(half: Any, kind: int) -> Any:
     """A 16-bit float from its bits. LLVM's own conversion needs a library on some processors."""
     if kind == _BFLOAT16:
@@ -223,7 +119,7 @@ def _widened(half: Any, kind: int) -> Any:
     return -value if half & 0x8000 else value
 
 
-@_compiled
+@jit.inlined
 def _narrowed(value: Any, kind: int) -> Any:
     """The bits of the nearest 16-bit float, with ties to even."""
     bits = np.float32(value).view(np.int32)
@@ -237,13 +133,13 @@ def _narrowed(value: Any, kind: int) -> Any:
     return np.uint16(half if value == value else -1)
 
 
-@_compiled
+@jit.inlined
 def _tile(address: Any, first: int, size: int, kind: Any) -> Any:
-    width = carray(_pointer(address), 0, kind).itemsize
-    return carray(_pointer(address + uint64(first * width)), size, kind)
+    width = carray(jit.pointer(address), 0, kind).itemsize
+    return carray(jit.pointer(address + uint64(first * width)), size, kind)
 
 
-@_compiled
+@jit.inlined
 def _pulled(job: Any, first: int, grad: Any, position: Any, real: Any) -> Any:
     """The gradient, with the decay's pull towards the prior's mean."""
     size, decay = len(grad), real(job.decay)
@@ -258,7 +154,7 @@ def _pulled(job: Any, first: int, grad: Any, position: Any, real: Any) -> Any:
     return pulled
 
 
-@_compiled
+@jit.inlined
 def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
     """Apply the job's ``Rule`` to one tile, in the precision ``real``."""
     size = len(grad)
@@ -321,7 +217,7 @@ def _move(job: Any, first: int, grad: Any, normals: Any, real: Any) -> None:
         _reflect(job, position, momentum, real)
 
 
-@_compiled
+@jit.inlined
 def _reflect(job: Any, position: Any, momentum: Any, real: Any) -> None:
     low, high, period = real(job.low), real(job.high), real(job.period)
     for i in range(len(position)):
@@ -334,7 +230,7 @@ def _reflect(job: Any, position: Any, momentum: Any, real: Any) -> None:
                 momentum[i] = -momentum[i]
 
 
-@_compiled
+@jit.inlined
 def _widen_tile(job: Any, first: int, grad: Any) -> None:
     """Bring the master copy up to date, and fill ``grad`` with the gradient in float32."""
     size = len(grad)
@@ -348,7 +244,7 @@ def _widen_tile(job: Any, first: int, grad: Any) -> None:
         master[i] = master[i] if is_current else _widened(rounded[i], kind)
 
 
-@_compiled
+@jit.inlined
 def _round_tile(job: Any, first: int, size: int) -> None:
     master, kind = _tile(job.position, first, size, np.float32), job.type
     rounded = _tile(job.rounded, first, size, np.uint16)
@@ -356,11 +252,11 @@ def _round_tile(job: Any, first: int, size: int) -> None:
         rounded[i] = _narrowed(master[i], kind)
 
 
-@_compiled
+@jit.inlined
 def _prefetch(job: Any, first: int, size: int) -> None:
     """The forward pass left the weights in every core's cache, and taking them back is slow."""
     width = 8 if job.type == _FLOAT64 else 4
-    for offset in range(first * width, (first + size) * width, _CACHE_LINE):
+    for offset in range(first * width, (first + size) * width, jit.CACHE_LINE):
         _prefetch_to_write(job.position + uint64(offset))
         _prefetch_to_read(job.grad + uint64(offset // 2 if job.rounded else offset))
         if job.momentum:
@@ -375,17 +271,17 @@ def _prefetch(job: Any, first: int, size: int) -> None:
             _prefetch_to_write(job.rounded + uint64(offset // 2))
 
 
-@_compiled
+@jit.inlined
 def _do_chunk(job: Any, chain: int, chunk: int, normals: Any) -> None:
-    key = carray(_pointer(job.keys), job.chains, np.uint64)[chain] if job.keys else job.key
-    widened = _tile_on_stack()
+    key = carray(jit.pointer(job.keys), job.chains, np.uint64)[chain] if job.keys else job.key
+    widened = tile_on_stack()
     lead = job.start % 4  # Noise comes in fours, and a shard may begin inside one.
-    for tile in range(chunk * _CHUNK - lead, min((chunk + 1) * _CHUNK - lead, job.size), _TILE):
+    for tile in range(chunk * _CHUNK - lead, min((chunk + 1) * _CHUNK - lead, job.size), TILE):
         begin = max(tile, 0)
-        first, size = chain * job.size + begin, min(tile + _TILE, job.size) - begin
+        first, size = chain * job.size + begin, min(tile + TILE, job.size) - begin
         if job.noise:
             _prefetch(job, first, size)
-            _fill_with_noise(normals, key, job.step, job.start + tile)
+            fill_tile(normals, key, job.step, job.start + tile)
         own = normals[begin - tile :]
         if job.type == _FLOAT64:
             _move(job, first, _tile(job.grad, first, size, np.float64), own, np.float64)
@@ -402,10 +298,10 @@ def _do_chunk(job: Any, chain: int, chunk: int, normals: Any) -> None:
 
 def _work(address: Any) -> None:
     """One thread's part: claim chunks of each job in turn, until none is left."""
-    normals = carray(_tile_on_stack(), _TILE, np.float32)
+    normals = carray(tile_on_stack(), TILE, np.float32)
     normals[:] = 0
     while True:
-        job = carray(_pointer(address), 1, _JOB)[0]
+        job = carray(jit.pointer(address), 1, JOB)[0]
         if job.size == 0:
             return
         claimed = _fetch_and_add(address + uint64(8 * _NEXT_CHUNK), 1)
@@ -414,9 +310,3 @@ def _work(address: Any) -> None:
             _do_chunk(job, chain, chunk, normals)
         else:
             address += uint64(_JOB_BYTES)
-
-
-try:
-    _worker = numba.cfunc("void(uint64)", cache=True, **_OPTIONS)(_work)
-except (RuntimeError, OSError):  # No cache folder is writable.
-    _worker = numba.cfunc("void(uint64)", **_OPTIONS)(_work)

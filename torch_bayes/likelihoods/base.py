@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,21 @@ _TARGETS_FOR_A_LESSON = 16
 
 Change = Callable[["Likelihood", int], tuple["Likelihood", int]]
 """From a likelihood and its number of outputs to another, and that one's number."""
+
+
+class RowTerms(NamedTuple):
+    """A loss as the fused gradient for dense networks takes it: see ``kernels.dense.terms``."""
+
+    family: str
+    #: Each (n, D): the targets' weights, which are 0 where one is missing, and what else is known.
+    known: list[Tensor]
+    #: The positive parameters that the family reads after the outputs. One that is None is 0.
+    parameters: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, family: str, own: Observed, *more: Tensor, reads: tuple[str, ...] = ()) -> Self:
+        weights = own.only_known(torch.ones_like(own.y, dtype=torch.float32))
+        return cls(family, [weights, *(own.only_known(t.float()) for t in (own.y, *more))], reads)
 
 
 class Likelihood(OwnParameters):
@@ -153,6 +168,10 @@ class Likelihood(OwnParameters):
 
     def noise_under(self, output: Tensor, variances: Tensor) -> Tensor:
         """For Gaussian noise about the first D outputs: its variance, if those are uncertain."""
+        raise NotImplementedError
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        """For the library's own use. Only the shape of the output, (n, K), counts."""
         raise NotImplementedError
 
     def identified(self, output: Tensor) -> Tensor:

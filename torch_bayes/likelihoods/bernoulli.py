@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..data.targets import IGNORED, Observed, Target, as_columns, can_look, observed, refuse_rows
 from ..prediction import ClassPrediction, Prediction
-from .base import Likelihood, positions_of, precise, warn_if_squashed
+from .base import Likelihood, RowTerms, positions_of, precise, warn_if_squashed
 from .hessians import OutputHessian, diagonal_hessian
 
 
@@ -49,6 +49,9 @@ class Bernoulli(Likelihood):
     def curvature(self, output: Tensor, target: Target) -> OutputHessian:
         mask = self._observed(target).shaped(output.shape, output.device).mask
         return diagonal_hessian(output.sigmoid() * (-output).sigmoid(), mask)
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        return RowTerms.of("bernoulli", self._observed(target).shaped(output.shape, output.device))
 
     def count_terms(self, target: Target, output_axes: int) -> Tensor:
         return positions_of(self._observed(target), output_axes)

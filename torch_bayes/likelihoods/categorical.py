@@ -11,7 +11,7 @@ from ..checks import as_real
 from ..data.labels import Labelling, Labels
 from ..data.targets import IGNORED, Target
 from ..prediction import ClassPrediction, Prediction
-from .base import Likelihood, precise, warn_if_squashed
+from .base import Likelihood, RowTerms, precise, warn_if_squashed
 from .hessians import OutputHessian, by_position
 
 
@@ -113,6 +113,11 @@ class Categorical(Likelihood):
         weights = self._weighted(labels, ones).reshape(*probs.shape[:2], 1)
         axis = -1 if self.class_dim % output.ndim == output.ndim - 1 else self.class_dim
         return OutputHessian(weights * probs, weights[..., 0] > 0, weights.sqrt() * probs, axis)
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        labels = self.labelling.read(target, output)  # The weights are those of a linear form.
+        weights = torch.func.grad(lambda scores: self._weighted(labels, scores).sum())(output)
+        return RowTerms("categorical", [weights])
 
     def count_terms(self, target: Target, output_axes: int) -> Tensor:
         counts = self._counts(self.labelling.without_scores(target, output_axes))

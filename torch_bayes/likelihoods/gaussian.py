@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..data.targets import Observed, Target, as_columns, observed
 from ..prediction import Prediction
-from .base import Likelihood, precise
+from .base import Likelihood, RowTerms, precise
 from .hessians import OutputHessian, diagonal_hessian
 from .heteroscedastic import HeteroscedasticGaussian, gaussian_loss, one_gaussian
 from .parameters import Parameter, checked_value, for_each_output
@@ -68,6 +69,10 @@ class Gaussian(Likelihood):
 
     def noise_under(self, output: Tensor, variances: Tensor) -> Tensor:
         return self.predictive(output).variance
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        own = observed(target, self.ignore_nan).shaped(output.shape, output.device)
+        return RowTerms.of("gaussian", own, torch.zeros_like(own.y), reads=("std",))
 
     def for_student(self) -> Likelihood:
         """A student outputs variances too."""

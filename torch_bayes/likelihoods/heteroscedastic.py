@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data.targets import Observed, Target, observed
 from ..prediction import GaussianMixture, Prediction
-from .base import Likelihood, positions_of, precise
+from .base import Likelihood, RowTerms, positions_of, precise
 from .hessians import OutputHessian, diagonal_hessian
 
 _LOG_TWO_PI = math.log(2 * math.pi)
@@ -53,6 +53,10 @@ class HeteroscedasticGaussian(Likelihood):
     def noise_under(self, output: Tensor, variances: Tensor) -> Tensor:
         """The mean of a log-normal."""
         return (self.split(output)[1] + self.split(variances)[1] / 2).exp()
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        own = observed(target, self.ignore_nan).shaped(self.split(output)[0].shape, output.device)
+        return RowTerms.of("gaussian", own, torch.zeros_like(own.y))
 
     def for_student(self) -> Likelihood:
         # Not a subclass, whose predictive would differ from what cross_entropy trains.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..data.targets import Observed, Target, as_columns, observed
 from ..prediction import Prediction
 from ..prediction.gaussian_mixture import with_checked_std
-from .base import Likelihood, precise
+from .base import Likelihood, RowTerms, precise
 from .hessians import OutputHessian, diagonal_hessian
 from .heteroscedastic import HeteroscedasticGaussian, gaussian_loss, one_gaussian
 from .parameters import Parameter, for_each_output
@@ -66,6 +66,13 @@ class KnownNoise(Likelihood):
         if self.scatter is None:  # Predictions divide by it.
             return output.new_full((), torch.finfo(output.dtype).tiny).expand_as(output)
         return for_each_output("scatter", self.scatter, output).square().expand_as(output)
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        own = self._observed(target).shaped(output.shape, output.device)
+        assert own.std is not None
+        terms = RowTerms.of("gaussian", own, own.std.square(), reads=("scatter",))
+        terms.known[2] = terms.known[2].where(terms.known[0] > 0, 1)  # Or 0/0 would spoil the sum.
+        return terms
 
     def for_student(self) -> Likelihood:
         return HeteroscedasticGaussian(ignore_nan=self.ignore_nan)

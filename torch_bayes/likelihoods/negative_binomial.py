@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, distributions
 
-from .base import Likelihood
+from ..data.targets import Target, observed
+from .base import Likelihood, RowTerms
 from .heteroscedastic import halves
 
 _LEAST_LOG_DISPERSION = -20.0  # Below it the gamma functions cancel to nothing but rounding.
@@ -29,6 +30,10 @@ class NegativeBinomial(Likelihood):
 
     def stored_settings(self) -> dict[str, Any]:
         return {}
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        own = observed(target, self.ignore_nan).shaped(output[:, ::2].shape, output.device)
+        return RowTerms.of("negative_binomial", own)
 
     def distribution(self, output: Tensor) -> distributions.Distribution:
         log_mean, log_dispersion = halves(output.double(), "D log means and then D log dispersions")

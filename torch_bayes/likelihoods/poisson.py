@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ..data.targets import Target, observed
-from .base import Likelihood
+from .base import Likelihood, RowTerms
 from .hessians import OutputHessian, diagonal_hessian
 from .negative_binomial import NegativeBinomial
 
@@ -43,6 +43,10 @@ class Poisson(Likelihood):
     def curvature(self, output: Tensor, target: Target) -> OutputHessian:
         own = observed(target, self.ignore_nan).shaped(output.shape, output.device)
         return diagonal_hessian(output.exp(), own.mask)
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        own = observed(target, self.ignore_nan).shaped(output.shape, output.device)
+        return RowTerms.of("poisson", own)
 
     def for_student(self) -> Likelihood:
         """An average over rates is wider than any one Poisson distribution."""

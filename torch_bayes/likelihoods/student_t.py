@@ -8,7 +8,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution, constraints
 
 from ..data.targets import Target, observed
-from .base import Likelihood
+from .base import Likelihood, RowTerms
 from .hessians import OutputHessian, diagonal_hessian
 from .heteroscedastic import halves
 from .parameters import Parameter, for_each_output
@@ -71,6 +71,11 @@ class StudentT(Likelihood):
         diagonal = torch.cat([b.expand(shape) for b in blocks[: self.outputs_per_target]], -1)
         own = observed(target, self.ignore_nan).shaped(shape, output.device)
         return diagonal_hessian(diagonal.detach(), own.mask)
+
+    def row_terms(self, output: Tensor, target: Target) -> RowTerms:
+        shape = self.distribution(output).batch_shape
+        own = observed(target, self.ignore_nan).shaped(shape, output.device)
+        return RowTerms.of("student", own, reads=("df",) if self.scale is None else ("scale", "df"))
 
     def for_student(self) -> Likelihood:
         """A student outputs scales too."""

@@ -1,13 +1,16 @@
 """Puts the chains together: their data, their room in memory, and their starts."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..compiling.effort import Effort
+from ..compiling.fusing import Fusing
 from ..compiling.objective import Objective, on_a_replica
 from ..compiling.plan import why_step_matters
-from ..compiling.tracing import Level, fall_back
+from ..compiling.tracing import fall_back
 from ..data.batches import Batch, Forward
 from ..data.feed import Feed
 from ..data.minibatches import (
@@ -29,6 +32,7 @@ from ..screening.counting import check_num_data
 from ..screening.rows import Inquest, Screen, check_whole_data
 from . import memory
 from .chains import Chains
+from .crew import Crew
 from .exact_chains import ExactChains
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE, outputs_on
@@ -47,8 +51,7 @@ def assembled(
     count: int,
     init: Init,
     seed: int,
-    level: Level,
-    required: bool,
+    effort: Effort,
 ) -> tuple[Chains, list[Feed]]:
     """The chains at their starts, and their places in any streams of data."""
     weights, device = sampled(subject, template.sampler)
@@ -57,7 +60,7 @@ def assembled(
         refuse_running_statistics(subject.model)
     if template.sampler.closure_kind == "whole_data":
         check_whole_data(template.sampler, data, batch_size)
-    if (obstacle := why_step_matters(template.sampler)) is not None and required:
+    if (obstacle := why_step_matters(template.sampler)) is not None and effort.required:
         fall_back("The step cannot be compiled", obstacle, "", required=True)
     first, data = peek(data, batch_size)
     prior = template.penalty, template.num_data
@@ -84,18 +87,38 @@ def assembled(
     chains: Chains
     shared = objective, template, stacks, device
     with seeded(seed, "trial", device=device):
+        crew = None
+        if obstacle is None and effort.level and isinstance(minibatches, Resident):
+            crew = _crew(
+                Fusing(objective, loss, weights, data, batch_size), template, count, effort
+            )
+        if obstacle is None and crew is None and device.type == "cpu":
+            copies = {name: buffer.clone() for name, buffer in buffers.items()}
+            effort = effort.timed(lambda: objective.by_autograd(weights, copies, first), count)
         if obstacle is not None:
             chains = SteppedChains(*shared, minibatches, outputs, seed)
         elif template.sampler.fast_loop == "requests":
-            chains = ExactChains(*shared, data, outputs, level, required)
+            chains = ExactChains(*shared, data, outputs, effort, crew)
+        elif crew is not None:
+            from .fused_steps import FusedSteps  # It loads numba.
+
+            chains = FusedSteps(crew, *shared, minibatches, outputs, effort)
         else:
-            chains = GradientChains(*shared, minibatches, outputs, level, required)
+            chains = GradientChains(*shared, minibatches, outputs, effort)
     if is_stored(data):
         chains.example = first.to(device)
     stream = minibatches if isinstance(minibatches, Streamed) else None
     chains.inquest = Inquest(screen, data, batch_size, stream)
     check_num_data(template.sampler, loss.likelihood, data, first, screen.output)
     return chains, feeds
+
+
+def _crew(fusing: Fusing, template: Template, count: int, effort: Effort) -> Crew | None:
+    """For a dense network on the CPU, unless the sampler has been told to use plain torch."""
+    if any(group.get("fused") is False for group in template.sampler.param_groups):
+        return None
+    dense = fusing.fused(count, math.inf if effort.required else effort.gradients)
+    return None if dense is None else Crew(dense, count)
 
 
 def _starts(

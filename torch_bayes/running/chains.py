@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..samplers import Sampler
 from ..samples.collecting import Report
 from ..samples.snapshots import Snapshot
 from ..screening.rows import Inquest
+from .crew import Crew
 from .hierarchy import Hierarchy
 from .template import Template
 
@@ -38,6 +39,9 @@ class Chains:
     #: A batch that every call with the same data would have, if there is one.
     example: Batch | None = None
     inquest: Inquest | None = None
+    #: The threads of compiled code, if that takes the steps.
+    crew: Crew | None = None
+    _draws = range(0)
 
     def __init__(
         self, objective: Objective, template: Template, stacks: Snapshot, device: torch.device
@@ -49,14 +53,14 @@ class Chains:
         self.buffers = {name: stack for name, stack in stacks.items() if name not in params}
         self.count = len(next(iter(self.weights.values())))
 
-    def block_end(self) -> int:
-        """The furthest step that ``advance`` can reach from here."""
-        end, every = self.steps_taken + self.most_steps, self.template.gibbs_every
+    def block_end(self, draw: int) -> int:
+        """The furthest step that ``advance`` can reach from here, if that is the next draw's."""
+        end, every = min(self.steps_taken + self.most_steps, draw), self.template.gibbs_every
         return end if self.hierarchy is None else min(end, (self.steps_taken // every + 1) * every)
 
-    def advance(self, count: int) -> None:
+    def advance(self, count: int, draws: range) -> None:
         """Take ``count`` steps. A Gibbs step comes after any draw, as it does under ``collect``."""
-        taken = self.steps_taken
+        taken, self._draws = self.steps_taken, draws
         is_due = taken and taken % self.template.gibbs_every == 0 and not self._has_just_explored()
         if self.hierarchy is not None and is_due:
             for lost in self.hierarchy.step(self.own_tensors):
@@ -66,6 +70,11 @@ class Chains:
         self._take(count)
         if self.inquest is not None and self.inquest.is_due:
             self.diverged()
+
+    def drawn(self, chains: Sequence[int]) -> Iterator[tuple[int, Snapshot, dict[int, Report]]]:
+        """The last block's draws, each with its step."""
+        for step in self._draws:
+            yield step, self.stacks, self.reports(chains)
 
     def reports(self, chains: Sequence[int]) -> dict[int, Report]:
         """What draws taken now would keep."""

@@ -7,10 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..compiling.effort import Effort, fastest
 from ..compiling.objective import Objective
 from ..compiling.plan import plan, rules_at
 from ..compiling.replay import Replay
-from ..compiling.tracing import Function, Level, fastest, over_chains, restoring
+from ..compiling.tracing import Function, over_chains, restoring
 from ..data.batches import Batch
 from ..data.minibatches import Minibatches
 from ..kernels import stream_keys
@@ -36,8 +37,7 @@ class GradientChains(Chains):
         device: torch.device,
         minibatches: Minibatches,
         outputs: Outputs,
-        level: Level,
-        required: bool,
+        effort: Effort,
     ) -> None:
         super().__init__(objective, template, stacks, device)
         self.minibatches, self.most_steps = minibatches, minibatches.most_steps
@@ -57,9 +57,9 @@ class GradientChains(Chains):
         self.scheduler = template.schedule(self.sampler)
         self.sampler.step()  # Moves nothing, but a scheduler warns unless it has seen one.
 
-        self._level, self._required, self._draw_weight = level, required, 0.0
+        self._effort, self._draw_weight = effort, 0.0
         self._gradients: Function | None = None
-        self._replay = Replay(device, required=required)
+        self._replay = Replay(device, required=effort.required)
 
     def reports(self, chains: Sequence[int]) -> dict[int, Report]:
         reports = {}
@@ -173,9 +173,7 @@ class GradientChains(Chains):
         """The quickest way to the gradients that suits the model."""
         # Trials must not use up the block's random numbers: a resumed run has them elsewhere.
         with restoring(self.buffers.values()), seeded("trial", device=self.device):
-            function, is_fixed = fastest(
-                self._batched, example, self.count, self._level, self._required
-            )
+            function, is_fixed = fastest(self._batched, example, self.count, self._effort)
         self._replay.capturing &= is_fixed
         return self._one_by_one if function is None else function
 

@@ -47,8 +47,9 @@ class Loop:
         chains, saved_at, interrupt = self.chains, time.monotonic(), threading.Event()
         hidden = None if progress is None else not progress
         bar = tqdm(desc="sampling", total=steps, initial=chains.steps_taken, disable=hidden)
+        crew = contextlib.nullcontext() if chains.crew is None else chains.crew.working(interrupt)
         try:
-            with bar, _deferring(interrupt):
+            with bar, _deferring(interrupt), crew:
                 while chains.steps_taken < steps and not interrupt.is_set():
                     bar.update(self._advance(steps))
                     if time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
@@ -66,19 +67,19 @@ class Loop:
             )
 
     def _advance(self, steps: int) -> int:
-        """Take one block. Where it ends depends only on where it starts, resumed or not."""
+        """Take one block. Where that can change a draw, its end depends only on its start."""
         chains, start = self.chains, self.chains.steps_taken
         draw = next_draw(start, self.burn_in, self.every)
-        end = min(chains.block_end(), draw, steps)
+        end = min(chains.block_end(draw), steps)
         with seeded(self.seed, "steps", start, device=chains.device):
-            chains.advance(end - start)
-        if end in (draw, steps) or end // STEPS_BETWEEN_CHECKS > start // STEPS_BETWEEN_CHECKS:
+            chains.advance(end - start, range(draw, end + 1, self.every))
+        if end >= min(draw, steps) or end // STEPS_BETWEEN_CHECKS > start // STEPS_BETWEEN_CHECKS:
             self._drop_diverged()
-        if end == draw:
-            reports = chains.reports([c for c in range(chains.count) if c not in self.diverged])
+        origin = self.seed % 2**56 if self.identity is None else self.identity.origin
+        sound = [chain for chain in range(chains.count) if chain not in self.diverged]
+        for step, stacks, reports in chains.drawn(sound):
             if reports:
-                origin = self.seed % 2**56 if self.identity is None else self.identity.origin
-                self.samples.record(chains.stacks, reports, end, origin)
+                self.samples.record(stacks, reports, step, origin)
         return end - start
 
     def _drop_diverged(self) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..checks import as_count, as_seed
+from ..compiling.effort import Effort
 from ..compiling.tracing import level_for
 from ..data.batches import Forward
 from ..likelihoods.base import Likelihood, checked_likelihood
@@ -72,7 +73,8 @@ def sample(
         gibbs: True samples the precisions of Gaussian priors, and the noise of a ``tb.Gaussian``,
             each under Gamma(1, 1), or for those of ``prior`` a Gamma whose mean is their own. Or
             build the step yourself: ``lambda sampler: tb.Gibbs(sampler, likelihood, rate=0.1)``.
-        gibbs_every: Steps between Gibbs steps. None is 1 for the Metropolis family, and else 100.
+        gibbs_every: Steps between Gibbs steps. None is 1 for the Metropolis family, 25 for
+            unadjusted MCLMC, and else 100.
         init: "model" starts every chain at the model's weights, "prior" at its own draw from the
             prior, and "reset" at its own draw of ``reset_parameters()``. Or give a state dict, or a
             list with one for each chain.
@@ -81,7 +83,8 @@ def sample(
         directory: Keeps the draws and a checkpoint on disk. The same call then resumes the run.
             While it runs, any other writer there is refused.
         compile: True compiles the step or raises, and False runs it eagerly. None does as much as
-            pays for this many steps, and warns if the model does not allow it.
+            pays for this many steps, and warns if the model does not allow it. Unless it is False,
+            a dense network on the CPU gets a fused gradient, with each chain on a core of its own.
         progress: Whether to show a progress bar. None shows it in a terminal or a notebook.
         forward: ``forward(model, x)``, in place of the default call.
 
@@ -120,9 +123,10 @@ def sample(
                 model, likelihood, *parts, fixed_likelihood=checkpoint.fixed_likelihood
             )
         first_draw = _first_draw(steps, burn_in, every, template)
-        level = level_for(compile, steps * template.sampler.evaluations_per_step)
+        gradients = steps * template.sampler.evaluations_per_step
+        effort = Effort(level_for(compile, gradients), compile is True, gradients)
         batched, feeds = assembled(
-            subject, template, forward, data, batch_size, chains, init, seed, level, compile is True
+            subject, template, forward, data, batch_size, chains, init, seed, effort
         )
         identity = None
         if directory is None:

@@ -28,8 +28,6 @@ MakeSampler = Callable[[list[nn.Parameter]], Sampler]
 MakeScheduler = Callable[[Any], LRScheduler]
 MakeGibbs = Callable[[Sampler], Gibbs]
 
-_MINIBATCHES_TO_A_GIBBS_STEP = 100
-
 
 class Template(NamedTuple):
     """What every chain is a copy of."""
@@ -96,7 +94,7 @@ def built(
         if prior is not None and not sampler.rejects_moves:
             refuse_bounds(prior, sampler)
     if gibbs_every is None:
-        gibbs_every = 1 if sampler.closure_kind == "whole_data" else _MINIBATCHES_TO_A_GIBBS_STEP
+        gibbs_every = sampler.gibbs_every
     elif not gibbs:
         raise ValueError("gibbs_every does nothing without gibbs=True.")
     step = _gibbs(gibbs, sampler, likelihood) if gibbs else None

@@ -8,9 +8,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..compiling.effort import Effort, fastest
 from ..compiling.objective import Objective
 from ..compiling.replay import Replay
-from ..compiling.tracing import Function, Level, fall_back, fastest, over_chains
+from ..compiling.tracing import Function, fall_back, over_chains
 from ..data.batches import Batch
 from ..samplers.metropolis.integrator import Shares, gradients_in, integrate
 from ..samplers.metropolis.metric import Metric
@@ -30,7 +31,7 @@ class Trajectories:
         objective: The loss.
         weights, buffers: The stacks. A position holds the weights, in this order.
         whole: All the data, on ``device``.
-        level, required: How far to compile a step, and whether a failure to do so raises.
+        effort: How far to compile a step.
     """
 
     def __init__(
@@ -40,18 +41,23 @@ class Trajectories:
         buffers: Snapshot,
         whole: Batch,
         device: torch.device,
-        level: Level,
-        required: bool,
+        effort: Effort,
     ) -> None:
         self.objective, self.buffers, self.whole, self.device = objective, buffers, whole, device
         self.examples = {name: stack[0] for name, stack in weights.items()}
-        self.count, self.level, self.required = len(next(iter(weights.values()))), level, required
-        self._replay = Replay(device, required=required)
+        self.count, self.effort = len(next(iter(weights.values()))), effort
+        self._replay = Replay(device, required=effort.required)
         self._has_failed = False
         self._functions: dict[Any, Function | None] = {}
 
-    def answer(self, requests: dict[int, Request]) -> dict[int, Any]:
-        """The requests must be of one kind and length."""
+    def answer(self, waiting: dict[int, Request]) -> dict[int, Any]:
+        """Those requests that are alike, in one batch."""
+        if too_large := [c for c, r in waiting.items() if not isinstance(r, Trajectory | Visit)]:
+            return dict.fromkeys(too_large)
+        pending = cast(dict[int, Trajectory | Visit], waiting)
+        # A chain that is still searching for its step goes first, so that the others share.
+        fewest = min(map(_evaluations, pending.values()))
+        requests = {c: request for c, request in pending.items() if _evaluations(request) == fewest}
         first = next(iter(requests.values()))
         rows = [requests.get(chain, first) for chain in range(self.count)]
         if isinstance(first, Visit):
@@ -60,22 +66,37 @@ class Trajectories:
             answers = self._follow(cast(list[Trajectory], rows))
         if answers is None:
             return {chain: request.answer() for chain, request in requests.items()}
-        each = 1 if isinstance(first, Visit) else gradients_in(first.shares)
         for request in requests.values():
-            request.target.evaluations += each * request.steps
+            request.target.evaluations += fewest
         return {chain: answers[chain] for chain in requests}
 
-    def _visit(self, rows: list[Visit]) -> list[Any] | None:
-        def loss(buffers: Snapshot, position: Tensor) -> list[Tensor]:
-            return [self.objective.value(self._split(position), buffers, self.whole)]
+    def at(self, positions: Tensor, with_gradients: bool) -> tuple[list[float], Tensor] | None:
+        """Each chain's loss, and its gradient if that is wanted. None if they must go in turn."""
 
-        inputs = [torch.stack([row.position for row in rows])]
-        if (function := self._function(loss, inputs, "visit")) is None:
+        def one(buffers: Snapshot, position: Tensor) -> list[Tensor]:
+            if not with_gradients:
+                return [self.objective.value(self._split(position), buffers, self.whole)]
+            point = self._evaluate(buffers, position)
+            return [cast(Tensor, point.loss), cast(Tensor, point.grad)]
+
+        kind = "visit", with_gradients
+        if (function := self._function(one, [positions], kind)) is None:
             return None
-        if (results := self._run(function, inputs, "visit")) is None:
+        if (results := self._run(function, [positions], kind)) is None:
             return None
-        losses = zip(rows, results[0].tolist(), strict=True)
-        return [Point(row.position, v if math.isfinite(v) else math.inf) for row, v in losses]
+        return results[0].tolist(), results[-1].to(positions.device)
+
+    def _visit(self, rows: list[Visit]) -> list[Any] | None:
+        positions, with_gradients = (
+            torch.stack([row.position for row in rows]),
+            rows[0].with_gradient,
+        )
+        if (found := self.at(positions, with_gradients)) is None:
+            return None
+        return [
+            Point.at(row.position, loss, grad if with_gradients else None)
+            for row, loss, grad in zip(rows, *found, strict=True)
+        ]
 
     def _follow(self, rows: list[Trajectory]) -> list[Any] | None:
         first = rows[0]
@@ -90,7 +111,7 @@ class Trajectories:
         inputs = [*map(torch.stack, columns), lengths]
         if first.target.mean is not None:
             inputs.append(first.target.mean.expand(len(rows), -1))
-        is_unrolled = self.required and self.device.type == "cpu" and first.steps >= _LONG
+        is_unrolled = self.effort.required and self.device.type == "cpu" and first.steps >= _LONG
         strides, rest = divmod(first.steps, _STRIDE) if is_unrolled else (0, first.steps)
         calls: list[Function] = []
         for steps, count in ((_STRIDE, strides), (1, rest)):
@@ -98,7 +119,8 @@ class Trajectories:
                 some_steps = functools.partial(
                     self._steps, steps, first.shares, first.target.num_data
                 )
-                if (function := self._function(some_steps, inputs, (steps, first.shares))) is None:
+                kind, each = (steps, first.shares), steps * gradients_in(first.shares)
+                if (function := self._function(some_steps, inputs, kind, each)) is None:
                     return None
                 calls += [function] * count
 
@@ -112,7 +134,7 @@ class Trajectories:
             return None
         *vectors, losses = (result.to(first.momentum.device) for result in results)
         return [
-            (Point(position, loss, grad) if math.isfinite(loss) else Point(position, math.inf), end)
+            (Point.at(position, loss, grad), end)
             for position, grad, end, loss in zip(*vectors, losses.tolist(), strict=True)
         ]
 
@@ -140,13 +162,15 @@ class Trajectories:
         return {name: part.view(like.shape).to(like.dtype) for (name, like), part in pairs}
 
     def _function(
-        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: Any
+        self, one: Callable[..., list[Tensor]], example: list[Tensor], kind: Any, gradients: int = 1
     ) -> Function | None:
         """``one`` for all chains, as fast as the model allows; None if they must go in turn."""
         if kind not in self._functions:
             batched = functools.partial(over_chains(one, self.count), self.buffers)
             example = [tensor.to(self.device) for tensor in example]
-            function, is_fixed = fastest(batched, example, self.count, self.level, self.required)
+            function, is_fixed = fastest(
+                batched, example, self.count, self.effort.in_calls_of(gradients)
+            )
             self._replay.capturing &= is_fixed
             self._functions[kind] = function
         return self._functions[kind]
@@ -161,6 +185,10 @@ class Trajectories:
                 fall_back(problem, error, instead, required=False)
             self._has_failed = True
             return None
+
+
+def _evaluations(request: Trajectory | Visit) -> int:
+    return 1 if isinstance(request, Visit) else request.steps * gradients_in(request.shares)
 
 
 class _Batched(Potential):

@@ -3,7 +3,16 @@
 from .adam_sghmc import AdamSGHMC
 from .base import Sampler
 from .gibbs import Gibbs
-from .metropolis import HMC, MALA, NUTS, Integrator, RandomWalk, SubsampledMetropolis, Transition
+from .metropolis import (
+    HMC,
+    MALA,
+    MCLMC,
+    NUTS,
+    Integrator,
+    RandomWalk,
+    SubsampledMetropolis,
+    Transition,
+)
 from .minibatch import MinibatchSampler, Move
 from .psgld import PSGLD
 from .schedules import CyclicalSteps, PolynomialDecay
@@ -16,6 +25,7 @@ from .sgnht import SGNHT
 __all__ = [
     "HMC",
     "MALA",
+    "MCLMC",
     "NUTS",
     "PSGLD",
     "SGFS",

@@ -113,6 +113,11 @@ class Sampler(torch.optim.Optimizer):
         return False
 
     @property
+    def gibbs_every(self) -> int:
+        """The steps between two Gibbs steps in ``tb.sample``, unless the user says otherwise."""
+        return 1 if self.closure_kind == "whole_data" else 100
+
+    @property
     def evaluations_per_step(self) -> int:
         """About how often a step evaluates the loss, which tells whether compiling pays."""
         return 1

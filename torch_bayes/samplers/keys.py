@@ -9,6 +9,7 @@ _SYNONYMS = {"learning_rate": "lr", "temp": "temperature", "wd": "weight_decay"}
 _FOREIGN = {
     *("betas", "eps", "amsgrad", "centered", "warmup", "target_acceptance", "mass", "fisher"),
     *("num_leapfrog", "jitter", "persistence", "max_depth", "tolerance", "proposal"),
+    *("energy_variance", "decoherence"),
 }
 _INTERNAL = {"origin", "algorithm", "differentiable"}
 _LIKENESS = 0.8

@@ -65,6 +65,10 @@ class StochasticGradientSampler(OneGradientSampler):
         self.padding_rows.settle(self._gradients)
         self._apply(self._gather(rules, keys), step)
 
+    def state_of(self, param: Tensor) -> dict[str, Any]:
+        """With its buffers made, for a loop that gives them to the kernel itself."""
+        return self._state_of(param)
+
     def set_steps_taken(self, count: int) -> None:
         """Record the steps that ``move`` has made."""
         for state in self.state.values():

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import random
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +20,7 @@ from ..base import ClosureKind, Sampler
 from ..groups import Group
 from ..scaler import refuse_scaled_closure
 from . import health, starting
+from .metric import Metric
 from .pooling import pooled
 from .requests import Asking, answered
 from .starting import Member
@@ -46,6 +48,9 @@ class MetropolisSampler(Sampler):
     rejects_moves = True
     reads_either_prior = True
     fast_loop = "requests"
+    #: Whether its transitions ask for a ``Tree``.
+    grows_trees: ClassVar[bool] = False
+    _buffers: ClassVar[tuple[str, ...]] = _BUFFERS
     #: The last step's parameters and its result. No checkpoint needs it.
     _cached: tuple[list[Tensor], Point] | None = None
     #: The steps in a row that began with another loss than the last one ended with.
@@ -142,15 +147,22 @@ class MetropolisSampler(Sampler):
         self._warn_if_ill(settings, number)
         return loss
 
-    def move(self, point: Point, closure: Any) -> Asking[Point]:
-        """The transition alone, for loops that answer its requests for many chains at once.
+    def walk(
+        self, point: Point, closure: Any, stops: Sequence[int], note: Callable[[Point], None]
+    ) -> Asking[Point]:
+        """Transitions alone, for loops that answer their requests for many chains at once.
 
-        It runs no hook, and leaves it to the caller to move the parameters to the result.
+        It goes on to each step in ``stops``, and there calls ``note``. It runs no hook, and leaves
+        it to the caller to move the parameters to the result.
         """
-        settings, members = self._shared_settings(), starting.members_of(self)
-        target, number = starting.target_of(closure, members, settings), self.steps_taken + 1
-        point = yield from self._advance(members, target, point, settings, number)
-        self._warn_if_ill(settings, number)
+        wanted = set(stops)
+        for number in range(self.steps_taken + 1, stops[-1] + 1):
+            settings, members = self._shared_settings(), starting.members_of(self)
+            target = starting.target_of(closure, members, settings)
+            point = yield from self._advance(members, target, point, settings, number)
+            self._warn_if_ill(settings, number)
+            if number in wanted:
+                note(point)
         return point
 
     def state_dict(self) -> dict[str, Any]:
@@ -161,7 +173,7 @@ class MetropolisSampler(Sampler):
         saved = super().state_dict()
         saved["param_groups"][0] = dict.fromkeys(_RECORDS) | saved["param_groups"][0]
         saved["state"] = {
-            index: {"step": state.get("step", 0), "buffers": tuple(map(state.get, _BUFFERS))}
+            index: {"step": state.get("step", 0), "buffers": tuple(map(state.get, self._buffers))}
             | ({"prior_mean": state["prior_mean"]} if "prior_mean" in state else {})
             for index, state in saved["state"].items()
         }
@@ -169,7 +181,7 @@ class MetropolisSampler(Sampler):
 
     def _unpacked(self, source: dict[str, Any]) -> dict[str, Any]:
         def unpacked(state: dict[str, Any]) -> dict[str, Any]:
-            named = state | dict(zip(_BUFFERS, state.get("buffers", ()), strict=False))
+            named = state | dict(zip(self._buffers, state.get("buffers", ()), strict=False))
             return {k: value for k, value in named.items() if value is not None and k != "buffers"}
 
         if not {"state", "param_groups"} <= source.keys():
@@ -230,13 +242,11 @@ class MetropolisSampler(Sampler):
     ) -> Asking[Point]:
         first, longest = self.param_groups[0], max(member.lr for member in members)
         warmup = Warmup(target, self.state, first, settings, number, self._adapts())
-        self._metric = warmup.metric([member.lr / longest for member in members], self._metric)
+        metric = self._metric_of(members, target, warmup)
         uniforms = random.Random(keyed_seed(first["seed"], first["chain"], "transition", number))
-        noise = _noise(members, target, number)
-        metric = self._metric.metric
-        if not self.padding_rows.rows.keys().isdisjoint(target.params):
-            moving = target.restrict(list(map(self.padding_rows.mask, target.params)))
-            metric, noise = metric.restricted(moving), noise * moving
+        scale = math.sqrt(target.temperature)
+        noise = keyed_normals(noise_keys(members), target.sizes, number, target.precisions, scale)
+        noise = noise if target.moving is None else noise * target.moving
         start = Start(target, metric, point, longest, noise, uniforms)
 
         step = yield from warmup.step_size(
@@ -246,16 +256,33 @@ class MetropolisSampler(Sampler):
         point, transition = yield from self._transition(start._replace(step_size=step), settings)
         transition = transition._replace(evaluations=target.evaluations - before)
 
-        if (step := warmup.adapt(step, transition.acceptance, point.position)) != longest:
-            for group in self.param_groups:
-                groups.set_learning_rate(group, groups.learning_rate(group) * (step / longest))
-        fresh = number in (1, settings["warmup"] + 1)
-        totals = health.Totals() if fresh else health.Totals(*first.get("totals", ()))
-        first["totals"] = list(totals.including(transition, settings))
-        first["transition"] = list(transition)
+        self._scale_steps(warmup.adapt(step, transition.acceptance, point.position) / longest)
+        first["totals"] = list(self._totals_before(number).including(transition, settings))
+        self._record(members, transition, number)
+        return point
+
+    def _metric_of(self, members: list[Member], target: Target, warmup: Warmup) -> Metric:
+        """It also makes any padding rows constants of the target."""
+        longest = max(member.lr for member in members)
+        self._metric = warmup.metric([member.lr / longest for member in members], self._metric)
+        if self.padding_rows.rows.keys().isdisjoint(target.params):
+            return self._metric.metric
+        moving = target.restrict(list(map(self.padding_rows.mask, target.params)))
+        return self._metric.metric.restricted(moving)
+
+    def _scale_steps(self, factor: float) -> None:
+        for group in self.param_groups if factor != 1 else ():
+            groups.set_learning_rate(group, groups.learning_rate(group) * factor)
+
+    def _totals_before(self, number: int) -> health.Totals:
+        first = self.param_groups[0]
+        is_fresh = number in (1, first["warmup"] + 1)
+        return health.Totals() if is_fresh else health.Totals(*first.get("totals", ()))
+
+    def _record(self, members: list[Member], transition: Transition, number: int) -> None:
+        self.param_groups[0]["transition"] = list(transition)
         for member in members:
             self.state[member.param]["step"] = number
-        return point
 
     def _checked_settings(self, group: Group) -> Group:
         hint = "At 0 nothing uphill is ever accepted: use an optimizer."
@@ -285,7 +312,7 @@ class MetropolisSampler(Sampler):
         return self._settings[1]
 
     def _has_own_buffers(self, names: set[str]) -> bool:
-        return names <= set(_BUFFERS)
+        return names <= set(self._buffers)
 
     def _keeps_a_matrix(self, group: Group) -> bool:
         return checked_mass(group["mass"], self.uses_gradients) == "dense"
@@ -296,8 +323,6 @@ class MetropolisSampler(Sampler):
         return self.param_groups[0][name]
 
 
-def _noise(members: list[Member], target: Target, number: int) -> Tensor:
-    """N(0, T·I), from the same keyed streams as every other sampler's noise."""
-    keys = (stream_key(m.group["seed"], m.group["chain"], m.place) for m in members)
-    scale = math.sqrt(target.temperature)
-    return keyed_normals(keys, target.sizes, number, target.precisions, scale)
+def noise_keys(members: list[Member]) -> list[int]:
+    """The same keyed streams as every other sampler's noise comes from."""
+    return [stream_key(m.group["seed"], m.group["chain"], m.place) for m in members]

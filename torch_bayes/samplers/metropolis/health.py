@@ -31,6 +31,18 @@ class Totals(NamedTuple):
             0 if transition.accepted else self.rejected_in_a_row + 1,
         )
 
+    def including_steps(self, undone: list[bool]) -> "Totals":
+        """For steps that have no acceptance test, and so are undone only if they diverge."""
+        lost, moved = sum(undone), undone.count(False)
+        in_a_row = undone[::-1].index(False) if moved else self.rejected_in_a_row + lost
+        counts = self.steps + len(undone), self.acceptance + moved, self.accepted + moved
+        return Totals(*counts, self.diverged + lost, 0, in_a_row)
+
+
+def next_report(steps: int) -> int:
+    """The first count of steps, from this one on, at which a chain's health is looked at."""
+    return next((report for report in _REPORTS if report >= steps), 2 * steps)
+
 
 def warn_of_changing_loss() -> None:
     warnings.warn(
@@ -47,10 +59,13 @@ def warn_if_ill(totals: Totals, settings: Group, adapts: bool, chain: int) -> No
     if not adapts:
         fix = "Make the proposal's moves smaller."
     elif settings["warmup"]:
-        fix = "Raise target_acceptance for a shorter step, or lengthen the warm-up."
+        aim = (
+            "Raise target_acceptance" if settings.get("adjusted", True) else "Lower energy_variance"
+        )
+        fix = f"{aim} for a shorter step, or lengthen the warm-up."
     else:
         fix = "Lower lr, or pass warmup=1000 to have it found."
-    follows_gradients = "num_leapfrog" in settings or "max_depth" in settings
+    follows_gradients = not {"num_leapfrog", "max_depth", "adjusted"}.isdisjoint(settings)
     if not totals.accepted and totals.acceptance < 0.01 * steps:
         problem = f"It has accepted nothing in {steps} steps, so its draws are all the same."
     elif totals.rejected_in_a_row == _STUCK:

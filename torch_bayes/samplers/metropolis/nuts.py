@@ -12,7 +12,7 @@ from ..groups import REQUIRED, Group, common_settings
 from ..means import PriorMean
 from .hmc import HamiltonianSampler, shares_in
 from .integrator import Integrator, Shares
-from .requests import Asking, Trajectory
+from .requests import Asking, Trajectory, Tree
 from .target import Point
 from .transition import DIVERGENCE, Start, Transition, acceptance_of
 
@@ -46,6 +46,8 @@ class NUTS(HamiltonianSampler):
     Hoffman and Gelman (2014), "The No-U-Turn sampler"; Betancourt (2017), "A conceptual
     introduction to Hamiltonian Monte Carlo".
     """
+
+    grows_trees = True
 
     def __init__(
         self,
@@ -85,10 +87,12 @@ class NUTS(HamiltonianSampler):
         return super()._checked_settings(group) | {"max_depth": depth}
 
     def _transition(self, start: Start, settings: Group) -> Asking[tuple[Point, Transition]]:
-        return _Doubling(start, shares_in(settings)).run(settings["max_depth"])
+        shares, depth = shares_in(settings), settings["max_depth"]
+        grown = yield Tree(start, shares, depth)
+        return grown or (yield from _Doubling(start, shares).run(depth))
 
 
-class _Tree(NamedTuple):
+class _Stretch(NamedTuple):
     """A stretch of trajectory, from the momentum at its near end to the state at its far one."""
 
     near: Tensor
@@ -107,7 +111,7 @@ class _Doubling:
 
     def run(self, max_depth: int) -> Asking[tuple[Point, Transition]]:
         _, _, first, step, momentum, uniforms = self.start
-        tree, other_tip = _Tree(momentum, momentum, first, momentum, first, 0.0), first
+        tree, other_tip = _Stretch(momentum, momentum, first, momentum, first, 0.0), first
         direction, depth = 1, 0
         while depth < max_depth:
             if uniforms.random() < 0.5:
@@ -134,7 +138,7 @@ class _Doubling:
 
     def _grow(
         self, point: Point, momentum: Tensor, step: float, depth: int
-    ) -> Asking[_Tree | None]:
+    ) -> Asking[_Stretch | None]:
         """2^depth steps on from a state; None if they diverge or turn back on themselves."""
         if depth == 0:
             target, metric = self.start.target, self.start.metric
@@ -147,7 +151,7 @@ class _Doubling:
             if error > DIVERGENCE:
                 self.largest_error = error
                 return None
-            return _Tree(momentum, momentum, point, momentum, point, -error)
+            return _Stretch(momentum, momentum, point, momentum, point, -error)
         if (first := (yield from self._grow(point, momentum, step, depth - 1))) is None:
             return None
         if (second := (yield from self._grow(first.tip, first.far, step, depth - 1))) is None:
@@ -157,7 +161,7 @@ class _Doubling:
         return None if has_turned else tree
 
 
-def _joined(first: _Tree, second: _Tree, takes_second: bool) -> tuple[_Tree, bool]:
+def _joined(first: _Stretch, second: _Stretch, takes_second: bool) -> tuple[_Stretch, bool]:
     total = first.momentum_sum + second.momentum_sum
     has_turned = _turns(total, first.near, second.far)
     # Each half with the first step of the other, as in Stan: a turn can hide at the seam.
@@ -169,7 +173,7 @@ def _joined(first: _Tree, second: _Tree, takes_second: bool) -> tuple[_Tree, boo
         (second if takes_second else first).chosen,
         _log_sum(first.log_weight, second.log_weight),
     )
-    return _Tree(first.near, second.far, second.tip, total, chosen, log_weight), has_turned
+    return _Stretch(first.near, second.far, second.tip, total, chosen, log_weight), has_turned
 
 
 def _turns(momentum_sum: Tensor, *ends: Tensor) -> bool:

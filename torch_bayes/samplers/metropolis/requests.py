@@ -11,6 +11,7 @@ from torch import Tensor
 from .integrator import LEAPFROG, Shares, integrate
 from .metric import Metric
 from .target import Point, Target
+from .transition import Start
 
 
 class Trajectory(NamedTuple):
@@ -29,17 +30,60 @@ class Trajectory(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """Asks for the point at a position, without its gradient."""
+    """Asks for the point at a position."""
 
     target: Target
     position: Tensor
-    steps: int = 1
+    with_gradient: bool = False
 
     def answer(self) -> Point:
-        return self.target.evaluate(self.position, with_gradient=False)
+        return self.target.evaluate(self.position, self.with_gradient)
 
 
-Request = Trajectory | Visit
+class Tree(NamedTuple):
+    """Asks for a whole transition of NUTS."""
+
+    start: Start
+    shares: Shares
+    max_depth: int
+
+    def answer(self) -> None:
+        """Only compiled code does that. On None, the sampler asks for each step."""
+
+
+class Flight(NamedTuple):
+    """Asks for the ``Flown`` of MCLMC's steps, up to the last of ``stops``."""
+
+    target: Target
+    metric: Metric
+    point: Point
+    velocity: Tensor
+    step: float
+    shares: Shares
+    #: u ← normalise(retain·u + stir·z) before each step.
+    retain: float
+    stir: float
+    #: Each parameter's noise, and the first step's number.
+    keys: list[int]
+    number: int
+    #: After how many steps to keep a point.
+    stops: list[int]
+    #: A step with a larger energy error is undone.
+    limit: float
+
+    def answer(self) -> None:
+        """Only compiled code does that. On None, the sampler asks for each gradient."""
+
+
+class Flown(NamedTuple):
+    points: list[Point]
+    velocity: Tensor
+    #: Each step's ΔE/T, which is infinite and never NaN, and U/T after it.
+    errors: list[float]
+    energies: list[float]
+
+
+Request = Trajectory | Visit | Tree | Flight
 Result = TypeVar("Result")
 Asking = Generator[Request, Any, Result]
 

@@ -16,6 +16,10 @@ class Point(NamedTuple):
     loss: float
     grad: Tensor | None = None
 
+    @classmethod
+    def at(cls, position: Tensor, loss: float, grad: Tensor | None) -> "Point":
+        return cls(position, loss, grad) if math.isfinite(loss) else cls(position, math.inf)
+
 
 class Potential:
     """What the integrator needs of U. ``precisions`` holds α for each element, and ``mean`` m."""
@@ -69,6 +73,11 @@ class Target(Potential):
         own = (self.dtype, self.device, True)
         is_plain = all((p.dtype, p.device, p.is_contiguous()) == own for p in self.params)
         return [param.detach().view(-1) for param in self.params] if is_plain else None
+
+    @property
+    def dimensions(self) -> int:
+        """The elements that move."""
+        return sum(self.sizes) if self.moving is None else int(self.moving.count_nonzero())
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         own, parts = (self.device, self.dtype), (t.detach().reshape(-1) for t in tensors)

@@ -1,6 +1,7 @@
 """One step's share of the warm-up, on state that lives in the sampler."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class KnownMetric(NamedTuple):
 
 
 class Warmup:
-    """``adapt`` is the only method that writes, so a step that fails leaves no trace."""
+    """Nothing is written before ``adapt``, so a step that fails leaves no trace."""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Warmup:
     @functools.cached_property
     def inverse_mass(self) -> Tensor:
         ones = torch.ones_like(self.target.precisions, dtype=self.dtype)
-        return self._read("inverse_mass", ones.diag() if self.dense else ones)
+        return self.read("inverse_mass", ones.diag() if self.dense else ones)
 
     def metric(self, ratios: list[float], last: KnownMetric | None) -> KnownMetric:
         """``last`` if it still holds, since a dense mass is slow to factorise."""
@@ -116,20 +117,20 @@ class Warmup:
 
     def _learn_mass(self, position: Tensor) -> None:
         count = self.number - max(edge for edge in self.edges if edge < self.number)
-        mean, spread = self._read("mean", position), self._read("spread", 0 * self.inverse_mass)
+        mean, spread = self.read("mean", position), self.read("spread", 0 * self.inverse_mass)
         mean, spread = adaptation.accumulate(count, mean, spread, position)
         if self.number not in self.edges:
-            self._write(mean=mean, spread=spread)
+            self.write(mean=mean, spread=spread)
             return
         spread = spread / self.target.temperature  # Momenta have variance T·m.
-        self._write(
-            inverse_mass=adaptation.estimated_inverse_mass(count, spread, self.inverse_mass)
-        )
-        for state in self.states:
-            state.pop("mean", None)
-            state.pop("spread", None)
+        self.write(inverse_mass=adaptation.estimated_inverse_mass(count, spread, self.inverse_mass))
+        self.forget("mean", "spread")
 
-    def _read(self, name: str, default: Tensor) -> Tensor:
+    def forget(self, *names: str) -> None:
+        for state, name in itertools.product(self.states, names):
+            state.pop(name, None)
+
+    def read(self, name: str, default: Tensor) -> Tensor:
         """A vector or matrix from its rows in each parameter's state."""
         if not any(name in state for state in self.states):
             return default
@@ -142,7 +143,7 @@ class Warmup:
             )
         return torch.cat([one.to(p).reshape(p.shape) for one, p in zip(kept, parts, strict=True)])
 
-    def _write(self, **values: Tensor) -> None:
+    def write(self, **values: Tensor) -> None:
         params = self.target.params
         for name, value in values.items():
             parts = value.split_with_sizes(self.target.sizes)
