@@ -212,10 +212,10 @@ def peak_multiply_adds() -> float:
     """Of one core in a second, on numbers that stay in its registers."""
     import numba
 
-    from torch_bayes.kernels.dense.lanes import LANES, Count, Register, vectorised
+    from torch_bayes.kernels.dense.lanes import LANES, Register, Whole, vectorised
 
     @vectorised
-    def spin(rounds: Count, address: Count) -> None:
+    def spin(rounds: Whole, address: Whole) -> None:
         numbers = address.floats()
         sums, factor = [Register(rounds, numbers[LANES * i]) for i in range(12)], numbers[0]
         with rounds.loop():

@@ -33,7 +33,7 @@ SAMPLERS = {
 
 def run(kind, likelihood=None, model=None, settings=PRIOR, **options):
     sampler_class, lr, own = SAMPLERS[kind]
-    sampler = functools.partial(sampler_class, lr=lr, num_data=20, **own | settings)
+    sampler = functools.partial(sampler_class, num_data=20, **{"lr": lr} | own | settings)
     options = {"steps": 8, "chains": 3, "seed": 1, "init": "reset"} | options
     if sampler_class.closure_kind == "minibatch":
         options = {"batch_size": 6} | options
@@ -77,7 +77,7 @@ def test_so_it_is_with_gibbs_steps_priors_and_schedules(fused, kind, case):
 
 @pytest.mark.parametrize("kind", ["hmc", "nuts", "mclmc", "adjusted"])
 def test_so_it_is_where_steps_diverge(fused, kind):
-    settings = {"prior_precision": 1e8}
+    settings = {"prior_precision": 1e6, "lr": 3.0}
     found, expected = (everything(run(kind, settings=settings, compile=c)) for c in (None, False))
     assert fused == [True]
     assert expected["diverging"].any()

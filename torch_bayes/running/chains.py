@@ -13,7 +13,7 @@ from ..compiling.objective import Objective
 from ..data.batches import Batch, evaluating
 from ..randomness import seeded
 from ..samplers import Sampler
-from ..samples.collecting import Report
+from ..samples.collecting import Drawn, Report
 from ..samples.snapshots import Snapshot
 from ..screening.rows import Inquest
 from .crew import Crew
@@ -71,10 +71,10 @@ class Chains:
         if self.inquest is not None and self.inquest.is_due:
             self.diverged()
 
-    def drawn(self, chains: Sequence[int]) -> Iterator[tuple[int, Snapshot, dict[int, Report]]]:
-        """The last block's draws, each with its step."""
+    def drawn(self, chains: Sequence[int]) -> Iterator[Drawn]:
+        """The last block's draws."""
         for step in self._draws:
-            yield step, self.stacks, self.reports(chains)
+            yield Drawn(step, self.stacks, self.reports(chains))
 
     def reports(self, chains: Sequence[int]) -> dict[int, Report]:
         """What draws taken now would keep."""

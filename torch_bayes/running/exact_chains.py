@@ -21,7 +21,7 @@ from ..samplers.metropolis.base import MetropolisSampler
 from ..samplers.metropolis.metric import Metric
 from ..samplers.metropolis.requests import Asking, Request, Trajectory, Visit
 from ..samplers.metropolis.target import Point, Target
-from ..samples.collecting import Report, identity, sampled_precisions
+from ..samples.collecting import Drawn, Report, identity, sampled_precisions
 from ..samples.snapshots import Snapshot
 from .chains import SeparateChains
 from .crew import Crew, Pace
@@ -82,12 +82,12 @@ class ExactChains(SeparateChains):
         """Chains wait for each other at a block's end, so it takes in many draws."""
         return super().block_end(self.steps_taken + self.most_steps)
 
-    def drawn(self, chains: Sequence[int]) -> Iterator[tuple[int, Snapshot, dict[int, Report]]]:
+    def drawn(self, chains: Sequence[int]) -> Iterator[Drawn]:
         for step, noted in self._noted.items():
             if reports := {chain: noted[chain][1] for chain in chains if chain in noted}:
                 spare = next(iter(noted.values()))
                 positions = [noted.get(chain, spare)[0] for chain in range(self.count)]
-                yield step, self.stacks | self._split(positions), reports
+                yield Drawn(step, self.stacks | self._split(positions), reports)
 
     def _fastest(self, batch: Trajectories, level: Level) -> Answerer:
         is_on_host = all(stack.is_cpu for stack in self.weights.values())

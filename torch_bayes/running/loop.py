@@ -77,9 +77,7 @@ class Loop:
             self._drop_diverged()
         origin = self.seed % 2**56 if self.identity is None else self.identity.origin
         sound = [chain for chain in range(chains.count) if chain not in self.diverged]
-        for step, stacks, reports in chains.drawn(sound):
-            if reports:
-                self.samples.record(stacks, reports, step, origin)
+        self.samples.record([each for each in chains.drawn(sound) if each.reports], origin)
         return end - start
 
     def _drop_diverged(self) -> None:

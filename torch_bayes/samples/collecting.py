@@ -46,6 +46,14 @@ class Report(NamedTuple):
     precisions: Snapshot
 
 
+class Drawn(NamedTuple):
+    """Several chains at one step. Each has a row in the stacks, and a report if it gives a draw."""
+
+    step: int
+    stacks: Snapshot
+    reports: dict[int, Report]
+
+
 class Thinning:
     """Picks steps burn_in + every, burn_in + 2·every, … of a sampler that moves ``model``."""
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from ..models.wrappers import plain_names
 from ..storage.files import PathLike
 from . import stores
 from .archive import Archive
-from .collecting import Chain, Report, Thinning, identity, sampled_precisions, watching
+from .collecting import Chain, Drawn, Thinning, identity, sampled_precisions, watching
 from .directory import DirectoryStore
 from .ledger import Draw, check_of_one_run
 from .snapshots import Snapshot
@@ -152,22 +152,26 @@ class Recorder:
                 raise ValueError(f"{self.directory} already holds draws: give an empty directory.")
             yield self
 
-    def record(self, stacks: Snapshot, reports: dict[int, Report], step: int, origin: int) -> None:
-        """For ``tb.sample``: a draw of each chain that reports, from its row of ``stacks``."""
-        plain = plain_names(self.model, prefix="model")
-        stacks = {plain(name): stack for name, stack in stacks.items()}
+    def record(self, drawn: Sequence[Drawn], origin: int) -> None:
+        """For ``tb.sample``: at each step, a draw of each chain that reports."""
+        if not drawn:
+            return
+        plain, ledger = plain_names(self.model, prefix="model"), self._archive.ledger
+        names = {plain(name): name for name in drawn[0].stacks}
         if not len(self):
-            moved = {tensor for name, tensor in self._source.tensors().items() if name in stacks}
+            moved = {tensor for name, tensor in self._source.tensors().items() if name in names}
             self._source.fixed = self._left_out(moved)
         live, description = self._source.stored(), self._source.description()
-        on_host = {name: stacks.get(name, tensor).detach().cpu() for name, tensor in live.items()}
-        for chain, (run, weight, statistics, precisions) in reports.items():
-            snapshot = {name: t[chain] if name in stacks else t for name, t in on_host.items()}
-            last = self._archive.ledger.last_collected(chain)  # It may be from release 0.1.0.
-            own = origin if last is None else last.origin
-            draw = self._archive.ledger.next_draw(chain, weight, step, run, own)
-            draw = draw._replace(statistics=json.dumps(statistics))
-            self._archive.write(draw, snapshot | precisions, description)
+        for step, stacks, reports in drawn:
+            own = {
+                n: (stacks[names[n]] if n in names else t).detach().cpu() for n, t in live.items()
+            }
+            for chain, (run, weight, statistics, precisions) in reports.items():
+                snapshot = {name: t[chain] if name in names else t for name, t in own.items()}
+                last = ledger.last_collected(chain)  # It may be from release 0.1.0.
+                draw = ledger.next_draw(chain, weight, step, run, last.origin if last else origin)
+                draw = draw._replace(statistics=json.dumps(statistics))
+                self._archive.write(draw, snapshot | precisions, description)
 
     def discard_after(self, step: int, *, chain: int = 0) -> None:
         """Delete a chain's draws from after a sampler step, such as those of a diverging end."""

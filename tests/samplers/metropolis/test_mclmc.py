@@ -133,14 +133,18 @@ def test_a_step_so_long_that_only_the_test_keeps_it_right():
 @pytest.mark.chaotic
 @pytest.mark.filterwarnings("ignore:.*left the support")
 def test_the_edges_of_a_support_get_their_share():
-    """Uniform on a square. Drawing a new velocity at an edge gives a mean square of 0.4."""
+    """Uniform on a square. Drawing a new velocity at an edge gives a mean square of 0.36."""
 
     def box(theta):
         return (0.0 if theta.abs().max() < 1 else math.inf), torch.zeros_like(theta)
 
-    theta, sampler = start(tb.MCLMC, 2, lr=1.4, warmup=0, decoherence=2.0)
+    theta, sampler = start(tb.MCLMC, 2, lr=0.9, warmup=0, decoherence=2.0)
     draws = chain(sampler, theta, closure_of(theta, box), 3000, unchanged=True)
     assert_mean(draws.square().mean(1), 1 / 3, resolves=0.08)
+    sampler.param_groups[0] |= {"lr": 9.0, "decoherence": 1e30}
+    before = sampler.state[theta]["momentum"]
+    sampler.step(closure_of(theta, box))
+    torch.testing.assert_close([theta, sampler.state[theta]["momentum"]], [draws[-1], -before])
 
 
 @pytest.mark.chaotic

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from . import products, stages
-from .lanes import Count, Lanes
+from .lanes import Lanes, Whole
 
 Formula = Callable[[Lanes, Lanes], tuple[Lanes, Lanes | float]]
 
@@ -77,10 +77,10 @@ _FORMULAS: dict[str, Formula] = {
 def address_of(name: str) -> int:
     """Of the forward pass of a layer with this activation."""
 
-    def forward(*numbers: Count) -> None:
+    def forward(*numbers: Whole) -> None:
         weights, inputs, values, slopes, setting = (address.floats() for address in numbers[:5])
 
-        def activate(at: Count, z: Lanes) -> None:
+        def activate(at: Whole, z: Lanes) -> None:
             values[at], slopes[at] = _FORMULAS[name](z, setting.repeated(0))
 
         products.multiply(weights, inputs, numbers[5:], True, activate)

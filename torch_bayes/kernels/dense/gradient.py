@@ -8,7 +8,7 @@ from numba import carray, float32
 
 from .. import jit
 from . import products
-from .lanes import LANES, Count, Register, Total, vectorised
+from .lanes import LANES, Register, Total, Whole, vectorised
 from .products import STRIP
 
 TILE = 240
@@ -38,14 +38,14 @@ WORK = np.dtype(
 
 
 @vectorised
-def _fill(line: Count, source: Count, width: Count) -> None:
+def _fill(line: Whole, source: Whole, width: Whole) -> None:
     value = source.floats().repeated(0)
     with width.loop(LANES) as at:
         line.floats()[at] = value
 
 
 @vectorised
-def _sum(line: Count, width: Count) -> Total:
+def _sum(line: Whole, width: Whole) -> Total:
     total = Register(width)
     with width.loop(LANES) as at:
         total.add(line.floats()[at])

@@ -35,22 +35,22 @@ class _Emitted:
         self.builder, self.value = builder, value
 
 
-class Count(_Emitted):
+class Whole(_Emitted):
     """A 64-bit integer."""
 
-    def __add__(self, other: "Count | int") -> "Count":
-        return Count(self.builder, self.builder.add(self.value, _count(other)))
+    def __add__(self, other: "Whole | int") -> "Whole":
+        return Whole(self.builder, self.builder.add(self.value, _count(other)))
 
-    def __mul__(self, other: "Count | int") -> "Count":
-        return Count(self.builder, self.builder.mul(self.value, _count(other)))
+    def __mul__(self, other: "Whole | int") -> "Whole":
+        return Whole(self.builder, self.builder.mul(self.value, _count(other)))
 
     __radd__, __rmul__ = __add__, __mul__
 
     @contextlib.contextmanager
-    def loop(self, step: int = 1) -> Iterator["Count"]:
+    def loop(self, step: int = 1) -> Iterator["Whole"]:
         """As ``for index in range(0, self, step)``."""
         with cgutils.for_range_slice(self.builder, _COUNT(0), self.value, _COUNT(step)) as (at, _):
-            yield Count(self.builder, at)
+            yield Whole(self.builder, at)
 
     def is_even(self) -> "Lanes":
         """1 or 0."""
@@ -65,16 +65,16 @@ class Count(_Emitted):
 class Floats(_Emitted):
     """A pointer. ``self[i]`` is the vector that begins at element i."""
 
-    def __add__(self, offset: Count | int) -> "Floats":
+    def __add__(self, offset: Whole | int) -> "Floats":
         return Floats(self.builder, self.builder.gep(self.value, [_count(offset)], inbounds=True))
 
-    def __getitem__(self, offset: Count | int) -> "Lanes":
+    def __getitem__(self, offset: Whole | int) -> "Lanes":
         return Lanes(self.builder, self.builder.load(self._as(_FLOATS, offset), align=4))
 
-    def __setitem__(self, offset: Count | int, lanes: "Lanes | float") -> None:
+    def __setitem__(self, offset: Whole | int, lanes: "Lanes | float") -> None:
         self.builder.store(_vector(lanes), self._as(_FLOATS, offset), align=4)
 
-    def repeated(self, offset: Count | int) -> "Lanes":
+    def repeated(self, offset: Whole | int) -> "Lanes":
         """One element, in every lane."""
         one = self.builder.load((self + offset).value)
         first = self.builder.insert_element(_FLOATS(None), one, _WORD(0))
@@ -98,7 +98,7 @@ class Floats(_Emitted):
         place = self._as(totals.type, 0)
         builder.store(builder.fadd(builder.load(place, align=4), totals), place, align=4)
 
-    def _as(self, kind: ir.Type, offset: Count | int) -> Any:
+    def _as(self, kind: ir.Type, offset: Whole | int) -> Any:
         return self.builder.bitcast((self + offset).value, kind.as_pointer())
 
 
@@ -221,12 +221,12 @@ def vectorised(body: Callable[..., Total | None]) -> Any:
 
 
 def emit(body: Callable[..., Total | None], builder: ir.IRBuilder, numbers: Any) -> Any:
-    total = body(*(Count(builder, value) for value in cgutils.unpack_tuple(builder, numbers)))
+    total = body(*(Whole(builder, value) for value in cgutils.unpack_tuple(builder, numbers)))
     return ir.DoubleType()(0) if total is None else total.get()
 
 
-def _count(number: Count | int) -> Any:
-    return number.value if isinstance(number, Count) else _COUNT(number)
+def _count(number: Whole | int) -> Any:
+    return number.value if isinstance(number, Whole) else _COUNT(number)
 
 
 def _vector(number: Lanes | float) -> Any:

@@ -7,7 +7,7 @@ import functools
 
 from . import stages
 from .activations import softplus
-from .lanes import LANES, Count, Floats, Lanes, Total
+from .lanes import LANES, Floats, Lanes, Total, Whole
 
 
 def _normal(z: Lanes, _: Lanes) -> tuple[Lanes, Lanes]:
@@ -39,7 +39,7 @@ _FORMULAS = {
 
 @functools.cache
 def address_of(family: str) -> int:
-    def penalise(values: Floats, slopes: Floats, own: Floats, _: Count, width: Count) -> Total:
+    def penalise(values: Floats, slopes: Floats, own: Floats, _: Whole, width: Whole) -> Total:
         total = Total(width)
         with width.loop(LANES) as at:
             weight, centre, inverse_scale, shape = (own[line * width + at] for line in range(4))

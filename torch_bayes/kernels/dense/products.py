@@ -9,7 +9,7 @@ would leave most of a panel empty, so it has plain rows of weights, and products
 import itertools
 from collections.abc import Callable
 
-from .lanes import LANES, Count, Floats, Lanes, Register, vectorised
+from .lanes import LANES, Floats, Lanes, Register, Whole, vectorised
 
 PANEL, SIDE = 4, 3
 STRIP = SIDE * LANES
@@ -23,9 +23,9 @@ _BLOCK = list(itertools.product(range(PANEL), range(SIDE)))
 def multiply(
     weights: Floats,
     inputs: Floats,
-    sizes: tuple[Count, ...],
+    sizes: tuple[Whole, ...],
     has_bias: bool,
-    put: Callable[[Count, Lanes], None],
+    put: Callable[[Whole, Lanes], None],
 ) -> None:
     """Hands each vector of weights·inputs to ``put``, with its place in a tile."""
     units, depth, stride, width = sizes
@@ -44,18 +44,18 @@ def multiply(
 
 
 @vectorised
-def backward(*numbers: Count) -> None:
+def backward(*numbers: Whole) -> None:
     """earlier ← earlier · (transposed weights · slopes)."""
     weights, slopes, earlier = (address.floats() for address in numbers[:3])
 
-    def scale(at: Count, total: Lanes) -> None:
+    def scale(at: Whole, total: Lanes) -> None:
         earlier[at] = earlier[at] * total
 
     multiply(weights, slopes, numbers[3:], False, scale)
 
 
 @vectorised
-def add_gradient(*numbers: Count) -> None:
+def add_gradient(*numbers: Whole) -> None:
     """sums ← sums + slopes·inputsᵀ, laid out like the weights. ``stride`` is a multiple of 3."""
     sums, inputs, slopes = (address.floats() for address in numbers[:3])
     units, stride, width = numbers[3:]
@@ -73,7 +73,7 @@ def add_gradient(*numbers: Count) -> None:
 
 
 @vectorised
-def forward_by_rows(*numbers: Count) -> None:
+def forward_by_rows(*numbers: Whole) -> None:
     """Two inputs at a time, so that no sum waits for itself. The ones may be the last of them."""
     weights, inputs, outputs = (address.floats() for address in numbers[:3])
     units, depth, stride, width = numbers[3:]
@@ -91,7 +91,7 @@ def forward_by_rows(*numbers: Count) -> None:
 
 
 @vectorised
-def add_gradient_by_rows(*numbers: Count) -> None:
+def add_gradient_by_rows(*numbers: Whole) -> None:
     sums, inputs, slopes = (address.floats() for address in numbers[:3])
     units, stride, width = numbers[3:]
     with units.loop() as unit, stride.loop(ROW_BLOCK) as index:

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .. import jit
-from .lanes import Count, Floats, Total, emit
+from .lanes import Floats, Total, Whole, emit
 
 TERMS = "float64(int64, int64, int64, int64, int64)"
 """(values, slopes, constants, lines, width): writes each value's slope, and returns their loss."""
@@ -20,7 +20,7 @@ _BODIES: dict[str, Callable[..., Total | None]] = {}
 
 
 def address_of_terms(
-    name: str, body: Callable[[Floats, Floats, Floats, Count, Count], Total]
+    name: str, body: Callable[[Floats, Floats, Floats, Whole, Whole], Total]
 ) -> int:
     def stage(values: int, slopes: int, constants: int, lines: int, width: int) -> float:
         return _emitted(name, (values, slopes, constants, lines, width))

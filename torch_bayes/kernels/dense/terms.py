@@ -11,12 +11,12 @@ import math
 from .. import jit
 from . import stages
 from .activations import softplus
-from .lanes import LANES, Count, Floats, Register, Total
+from .lanes import LANES, Floats, Register, Total, Whole
 
 _LEAST_LOG_DISPERSION = -20.0  # As in tb.NegativeBinomial.
 
 
-def _gaussian(values: Floats, slopes: Floats, known: Floats, lines: Count, width: Count) -> Total:
+def _gaussian(values: Floats, slopes: Floats, known: Floats, lines: Whole, width: Whole) -> Total:
     """Means and log variances, against targets and their own variances."""
     total, block = Total(width), lines * width
     with block.loop(LANES) as at:
@@ -28,7 +28,7 @@ def _gaussian(values: Floats, slopes: Floats, known: Floats, lines: Count, width
     return total
 
 
-def _bernoulli(values: Floats, slopes: Floats, known: Floats, lines: Count, width: Count) -> Total:
+def _bernoulli(values: Floats, slopes: Floats, known: Floats, lines: Whole, width: Whole) -> Total:
     total, block = Total(width), lines * width
     with block.loop(LANES) as at:
         weight, target, logit = known[at], known[block + at], values[at]
@@ -39,7 +39,7 @@ def _bernoulli(values: Floats, slopes: Floats, known: Floats, lines: Count, widt
 
 
 def _categorical(
-    values: Floats, slopes: Floats, known: Floats, lines: Count, width: Count
+    values: Floats, slopes: Floats, known: Floats, lines: Whole, width: Whole
 ) -> Total:
     """Each class's weight says how far it is the target."""
     total = Total(width)
