@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peer-seeds", type=int, default=3, help="for the ensemble and IVON")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.01])
-    parser.add_argument("--warmup", type=float, default=0.2, help="as a share of the steps")
+    parser.add_argument("--warmup", type=float, default=0.5, help="as a share of the steps")
     parser.add_argument("--averages", action="store_true", help="run only the two that average")
     text = "run the sampler alone, and score it on the validation data"
     parser.add_argument("--choosing", action="store_true", help=text)

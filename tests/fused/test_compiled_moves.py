@@ -106,6 +106,46 @@ def test_a_sampler_that_is_told_to_use_plain_torch_does(fused):
     assert fused == []
 
 
+def test_so_does_a_subclass_that_moves_in_its_own_way(fused, monkeypatch):
+    class Clamped(tb.SGLD):
+        def move(self, *arguments):
+            super().move(*arguments)
+            for param in self.param_groups[0]["params"]:
+                param.clamp_(min=0)
+
+    monkeypatch.setitem(SAMPLERS, "own", (Clamped, 0.01, {}))
+    assert run("own").stack()["0.weight"].min() == 0
+
+
+@pytest.mark.parametrize("are_alike", [True, False])
+def test_each_chain_runs_on_the_buffers_that_it_starts_with(fused, are_alike):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3, affine=False), mlp()).eval()
+    means = [torch.full((3,), 1.0 if are_alike else chain + 1.0) for chain in range(3)]
+    starts = [model.state_dict() | {"0.running_mean": mean} for mean in means]
+    found, expected = (run("hmc", model=model, init=starts, compile=c) for c in (None, False))
+    torch.testing.assert_close(found.stack(), expected.stack(), rtol=2e-4, atol=2e-4)
+    assert fused == [are_alike]
+
+
+def test_a_scheduler_may_change_the_decay(fused):
+    class Tightening(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            self.optimizer.param_groups[0]["prior_precision"] = 1.0 + self.last_epoch
+            return self.base_lrs
+
+    assert_follows_torch(fused, "sghmc", scheduler=Tightening, steps=60, every=60)
+
+
+def test_a_proposal_that_uses_torchs_generator_repeats_at_any_speed(fused, monkeypatch):
+    def proposal(values, _):
+        return [value + 0.02 * torch.randn_like(value) for value in values], 0.0
+
+    options = {"settings": PRIOR | {"proposal": proposal}, "steps": 12, "every": 12, "chains": 1}
+    expected = run("walk", **options)[0]
+    monkeypatch.setattr(crew, "_BLOCK_SECONDS", 0.0)
+    assert_same_bits(run("walk", **options)[0], expected)
+
+
 def test_a_lost_chain_is_named(fused):
     starts = [mlp().state_dict(), {name: 1e20 * t for name, t in mlp().state_dict().items()}]
     with pytest.warns(RuntimeWarning, match="chain 1 by"):
@@ -125,7 +165,9 @@ def test_ctrl_c_is_heard_in_a_trajectory_that_would_never_end(fused, monkeypatch
 
     run("hmc", steps=1)
     monkeypatch.setattr(crew.Crew, "start", interrupting)
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with pytest.warns(UserWarning, match="Interrupted after 0 of 8 steps"):
         run("hmc", settings=PRIOR | {"num_leapfrog": 10**12}, chains=1)
-    assert threading.active_count() == threads
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(60)
+        assert not thread.is_alive()

@@ -37,7 +37,8 @@ def fuse(model, likelihood, x, y, prior=None, batch_size=None, forward=None):
     subject, whole = Subject(model, likelihood), Batch(x, y)
     objective, loss, _ = on_a_replica(subject, forward, whole, x.device, prior, 7)
     weights = {name: p for name, p in subject.named_parameters() if p.requires_grad}
-    return Fusing(objective, loss, weights, whole, batch_size).fused(1, math.inf)
+    buffers = {name: buffer[None] for name, buffer in model.named_buffers(prefix="model")}
+    return Fusing(objective, loss, weights, buffers, whole, batch_size).fused(1, math.inf)
 
 
 def assert_agrees(model, likelihood, x, y, prior=None, rows=None, forward=None):
@@ -166,6 +167,10 @@ SPELLINGS = {
     "tied": lambda m, x: ((x @ m.first).tanh() @ m.first.T).tanh() @ m.last,
     "frozen between": lambda m, x: m.frozen(m.dropout((x @ m.first).tanh())).tanh() @ m.last,
     "scaled inputs": lambda m, x: m.frozen((x.view(-1, 2, 2).flatten(1) - m.centre).sin()) @ m.last,
+    "einsum": lambda m, x: torch.einsum("ni,oi->no", x, m.first).clamp(min=0) @ m.last,
+    "by columns": lambda m, x: m.last @ (m.first @ x.T + m.bias[:, None]).tanh(),
+    "summed": lambda m, x: (((h := x @ m.first) * h.sigmoid()) * m.last).sum(-1),
+    "rescaled": lambda m, x: (((x * m.bias) @ m.first).tanh().relu() / 2 - 1) @ m.last * 3 + 1,
     "squashed": lambda m, x: (x @ m.last[:, None]).sigmoid()[:, 0],
 }
 OTHERS = {
@@ -177,6 +182,8 @@ OTHERS = {
     "branch": lambda m, x: x @ m.last if m.last.sum() < 99 else 0 * x[:, 0],
     "clamped aside": lambda m, x: ((h := x @ m.first), h[:, 0].clamp_(max=99))[0] @ m.last,
     "sharp softplus": lambda m, x: functional.softplus(x @ m.first, threshold=9) @ m.last,
+    "bias by row": lambda m, x: x @ m.last + torch.arange(50),
+    "summed over rows": lambda m, x: (x @ m.first).sum(0).sum().expand(50),
     "rows mixed": lambda m, x: (x @ m.first).T.reshape(-1, 4) @ m.last,
 }
 
@@ -194,27 +201,42 @@ def test_any_other_model_is_left_to_torch(forward):
 
 
 def test_so_are_other_losses_types_and_running_statistics():
-    class Doubled(tb.Gaussian):
-        def loss(self, output, target):
-            return 2 * super().loss(output, target)
+    class Clamped(tb.Gaussian):
+        def _mean_and_std(self, output):
+            return super()._mean_and_std(output.clamp(max=99))
 
-    assert fuse(network(4, 2), Doubled(1.0), X, REAL) is None
+    class Walled(tb.Prior):
+        def log_prob(self):
+            return super().log_prob() - (self.model[0].weight.abs() - 9).relu().sum()
+
+    model, bare = network(4, 2), tb.Gaussian(1.0)
+    bare.std = nn.Parameter(torch.tensor(1.0))
+    assert fuse(model, Clamped(1.0), X, REAL) is fuse(model, bare, X, REAL) is None
+    assert fuse(model, tb.Gaussian(1.0), X, REAL, Walled(model, {"*": d.Normal(0, 1)})) is None
+    assert fuse(model, tb.Gaussian(1.0), X, REAL, None, 10, lambda m, x: m(x - x.mean(0))) is None
     assert fuse(network(4, 2).double(), tb.Gaussian(1.0), X.double(), REAL) is None
     counting = nn.Sequential(nn.BatchNorm1d(4, affine=False), network(4, 2))
     assert fuse(counting, tb.Gaussian(1.0), X, REAL) is None
     assert fuse(counting.eval(), tb.Gaussian(1.0), X, REAL) is not None
 
 
-@pytest.mark.parametrize(
-    ("forward", "batch_size"),
-    [
-        (lambda m, x: (x @ m.first.detach() + m.bias).tanh() @ m.last, None),
-        (lambda m, x: (x - x.mean(0)) @ m.last, 10),
-    ],
-)
-def test_a_difference_from_autograd_is_noticed(forward, batch_size):
+def test_a_difference_from_autograd_is_noticed():
+    def forward(model, x):
+        hidden = x @ model.first
+        hidden.register_hook(lambda grad: 2 * grad) if hidden.requires_grad else None
+        return hidden @ model.last
+
     with pytest.warns(UserWarning, match="differs from autograd's"):
-        assert fuse(Weights(), tb.Gaussian(1.0), X, REAL[:, 0], None, batch_size, forward) is None
+        assert fuse(Weights(), tb.Gaussian(1.0), X, REAL[:, 0], forward=forward) is None
+
+
+def test_inputs_that_saturate_every_unit_and_a_float64_default_are_no_obstacle():
+    model = network(4, 20, 2)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert fuse(model, tb.Gaussian(1.0), 2000 + X, REAL) is not None
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

@@ -12,6 +12,7 @@ from ..data.batches import Batch, tensors_in
 from ..data.minibatches import tensors_of
 from ..kernels.dense.parts import DenseParts, Operand, Penalty
 from ..likelihoods.parameters import UNCONSTRAINED
+from ..priors import Prior
 from ..randomness import keyed_seed
 from ..samples.snapshots import Snapshot
 from . import densities
@@ -34,6 +35,7 @@ class Fusing:
 
     Args:
         weights: The sampled parameters, in the order of the position. Only their names count.
+        buffers: The model's, with a first axis of chains.
         whole: All the data.
         batch_size: Of the minibatches, or None.
     """
@@ -43,6 +45,7 @@ class Fusing:
         objective: Objective,
         loss: Loss,
         weights: Snapshot,
+        buffers: Snapshot,
         whole: Batch,
         batch_size: int | None,
     ) -> None:
@@ -50,25 +53,29 @@ class Fusing:
         self.batch_size = batch_size and min(batch_size, whole.size())
         self.weights = {name: objective.constants[name] for name in weights}
         self.sizes = [weight.numel() for weight in self.weights.values()]
-        self.buffers = dict(objective.subject.named_buffers())
+        self.buffers = {name: stack[0] for name, stack in buffers.items()}
+        self._stacks = buffers
 
     def fused(self, chains: int, steps: float) -> "DenseLoss | None":
         """None for any other model, and where torch would be the faster."""
         is_plain = all(w.is_cpu and w.dtype == torch.float32 for w in self.weights.values())
         if not is_plain or sum(self.sizes) > MOST_WEIGHTS or not kernels.compiles():
             return None
+        if not all((self._stacks[name] == own).all() for name, own in self.buffers.items()):
+            return None
         if self.batch_size and chains * steps * self.batch_size < self.whole.size():
             return None  # Laying out all the rows would take longer than the run.
-        if (parts := self._parts()) is None:
-            return None
         from ..kernels.dense.loss import DenseLoss  # It loads numba.
 
-        dense = DenseLoss(parts, sum(self.sizes), self.batch_size)
-        return dense if self._passes(dense, chains) else None
+        with torch.device("cpu"):
+            if (parts := self._parts()) is None:
+                return None
+            dense = DenseLoss(parts, sum(self.sizes), self.batch_size)
+            return dense if self._passes(dense, chains) else None
 
     def _parts(self) -> DenseParts | None:
         likelihood, rows = self.loss.likelihood, len(next(tensors_in(self.whole.targets)))
-        if not likelihood.offers("row_terms"):
+        if not self._has_known_formulas():
             return None
         sources = self._split(torch.arange(sum(self.sizes)))
         if (penalties := self._penalties(sources)) is None:
@@ -97,13 +104,35 @@ class Fusing:
             part = first if size == rows else self.whole.rows(slice(start, start + size))
             features[start : start + size] = chain.features(*tensors_of(part))
 
-        family, known, names = likelihood.row_terms(torch.zeros(rows, outputs), self.whole.targets)
+        if size < rows:  # What comes first must treat each row alone.
+            some = torch.arange(size) * (rows - 1) // max(1, size - 1)
+            again = chain.features(*tensors_of(self.whole.rows(some)))
+            if not torch.allclose(again, features[some], rtol=1e-4, atol=1e-5):
+                return None
+
+        like = features.new_zeros(rows, outputs)
+        family, known, names = likelihood.row_terms(like, self.whole.targets)
+        if any(f"likelihood.{name}" in sources for name in names):  # A bare nn.Parameter.
+            return None
         own = [self._parameter(name, sources, known[0].shape[1]) for name in names]
         none = Operand(torch.empty(0, dtype=torch.int64), torch.empty(0))
         parameters = Operand(*map(torch.cat, zip(none, *own, strict=True)))
         counts = likelihood.count_terms(self.whole.targets, 2)
         data = self.loss.num_data, features, known, counts
         return DenseParts(chain.layers, family, parameters, penalties, *data)
+
+    def _has_known_formulas(self) -> bool:
+        """A subclass may have changed one, in a way that shows only far from the start."""
+        likelihood, prior = self.loss.likelihood, self.loss.prior
+        is_ours = "row_terms" in vars(type(likelihood)) and (prior is None or type(prior) is Prior)
+        replaced = (
+            name
+            for own in (likelihood, prior)
+            if own
+            for name in vars(own)
+            if callable(getattr(type(own), name, None))
+        )
+        return is_ours and not any(replaced)
 
     def _parameter(self, name: str, sources: Snapshot, targets: int) -> Operand:
         """The log of one of the likelihood's, for each target."""
@@ -152,7 +181,8 @@ class Fusing:
             gap = abs(offsets[-1] - offsets[0]) if rows is None else 0
             if not (gap <= _TOLERANCE * scale and _agree(grad.split(self.sizes), grads)):
                 problem = "The fused gradient for dense networks does not suit this model"
-                fall_back(problem, "it differs from autograd's", "It runs in torch", required=False)
+                instead = "As with compile=False, which is quiet, it runs in torch"
+                fall_back(problem, "it differs from autograd's", instead, required=False)
                 return False
         dense.record["offset"] = offsets[0]
         rounds = math.ceil(chains / torch.get_num_threads())
@@ -164,7 +194,9 @@ class Fusing:
         parts = [weight.flatten() for weight in self.weights.values()]
         for index, part in enumerate(parts if generator else ()):
             size = 0.02 + 0.2 * part.square().mean().sqrt()
-            parts[index] = part + size * torch.randn(len(part), generator=generator)
+            parts[index] = part + size * torch.randn(
+                len(part), generator=generator, dtype=part.dtype
+            )
         return torch.cat(parts)
 
     def _split(self, position: Tensor) -> Snapshot:

@@ -25,7 +25,7 @@ from ..data.minibatches import (
 from ..likelihoods.checking import TargetCheck
 from ..models.names import layer_of
 from ..randomness import keyed_seed, seeded
-from ..samplers import groups
+from ..samplers import Sampler, groups
 from ..samples.collecting import refuse_running_statistics
 from ..samples.snapshots import Snapshot, Subject
 from ..screening.counting import check_num_data
@@ -89,9 +89,9 @@ def assembled(
     with seeded(seed, "trial", device=device):
         crew = None
         if obstacle is None and effort.level and isinstance(minibatches, Resident):
-            crew = _crew(
-                Fusing(objective, loss, weights, data, batch_size), template, count, effort
-            )
+            starting = {name: stacks[name] for name in buffers}
+            fusing = Fusing(objective, loss, weights, starting, data, batch_size)
+            crew = _crew(fusing, template.sampler, count, effort)
         if obstacle is None and crew is None and device.type == "cpu":
             copies = {name: buffer.clone() for name, buffer in buffers.items()}
             effort = effort.timed(lambda: objective.by_autograd(weights, copies, first), count)
@@ -113,9 +113,13 @@ def assembled(
     return chains, feeds
 
 
-def _crew(fusing: Fusing, template: Template, count: int, effort: Effort) -> Crew | None:
+def _crew(fusing: Fusing, sampler: Sampler, count: int, effort: Effort) -> Crew | None:
     """For a dense network on the CPU, unless the sampler has been told to use plain torch."""
-    if any(group.get("fused") is False for group in template.sampler.param_groups):
+    # The compiled steps would go past whatever a subclass has made of ``move``.
+    is_changed = sampler.fast_loop == "planned" and not type(sampler).__module__.startswith(
+        "torch_bayes."
+    )
+    if is_changed or any(group.get("fused") is False for group in sampler.param_groups):
         return None
     dense = fusing.fused(count, math.inf if effort.required else effort.gradients)
     return None if dense is None else Crew(dense, count)

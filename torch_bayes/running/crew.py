@@ -26,6 +26,8 @@ class Crew:
         self.dense, self.workspaces = dense, [Workspace(dense) for _ in range(chains)]
         self._pool = concurrent.futures.ThreadPoolExecutor(min(chains, torch.get_num_threads()))
         self._running: dict[int, concurrent.futures.Future[Any]] = {}
+        #: Any other tensors that the work has the addresses of.
+        self.kept: object = None
         self._interrupt, self._deadline = threading.Event(), 0.0
 
     def loss(self, chain: int) -> tuple[int, int]:
@@ -40,7 +42,8 @@ class Crew:
         return chain in self._running
 
     def start(self, chain: int, work: Callable[..., Any], *arguments: Any) -> None:
-        self._running[chain] = self._pool.submit(work, *arguments)
+        # Compiled code has only addresses. Through self, their memory lives as long as the work.
+        self._running[chain] = self._pool.submit(lambda _: work(*arguments), self)
 
     def finished(self) -> dict[int, Any]:
         """The results of one chain at least."""
@@ -52,14 +55,14 @@ class Crew:
 
     @contextlib.contextmanager
     def working(self, interrupt: threading.Event) -> Iterator[None]:
-        """However the run ends, no thread outlives the memory that it works in."""
+        """However the run ends, the threads soon do. One may still be compiling."""
         self._interrupt = interrupt
         try:
             yield
         finally:
             for workspace in self.workspaces:
                 workspace.stop()
-            self._pool.shutdown(cancel_futures=True)
+            self._pool.shutdown(wait=not self._running, cancel_futures=True)
 
     def _look_for_interrupt(self) -> None:
         if self._interrupt.is_set():
@@ -69,14 +72,14 @@ class Crew:
 
 
 class Pace:
-    """How many steps make a block of a quarter of a second. No draw depends on it."""
+    """How many steps make a block of a quarter of a second, from ``least`` to ``most``."""
 
-    def __init__(self, most: int) -> None:
-        self.steps, self._most = 1, most
+    def __init__(self, least: int, most: int) -> None:
+        self.steps, self._least, self._most = least, least, most
 
     @contextlib.contextmanager
     def timing(self, count: int) -> Iterator[None]:
         start = time.perf_counter()
         yield
         fitting = int(count * _BLOCK_SECONDS / (time.perf_counter() - start + 1e-6))
-        self.steps = max(1, min(fitting, 2 * self.steps, self._most))
+        self.steps = max(self._least, min(fitting, 2 * self.steps, self._most))

@@ -32,7 +32,7 @@ from .trajectories import Trajectories
 # Between trajectories a sampler makes many small operations and reads their results, which on a
 # GPU would each wait for it. So up to this many weights, only the trajectories go there.
 _MOST_ON_HOST = 100_000
-_MOST_STEPS = 10_000  # In a block.
+_MOST_STEPS, _FIXED_STEPS = 10_000, 10  # In a block.
 
 
 class Answerer(Protocol):
@@ -58,8 +58,10 @@ class ExactChains(SeparateChains):
     ) -> None:
         super().__init__(objective, template, stacks, device)
         size = sum(stack[0].numel() for stack in self.weights.values())
-        # A user's proposal expects the weights where the model is.
-        if size <= _MOST_ON_HOST and getattr(template.sampler, "proposal", None) is None:
+        # A user's proposal expects the weights where the model is. It may also use torch's
+        # generator, which is seeded for each block, so the clock must not choose those.
+        self._has_proposal = getattr(template.sampler, "proposal", None) is not None
+        if size <= _MOST_ON_HOST and not self._has_proposal:
             self.weights = {name: stack.cpu() for name, stack in self.weights.items()}
             self.stacks = stacks | self.weights
         template.sampler.keep_padding(objective.subject)
@@ -72,7 +74,10 @@ class ExactChains(SeparateChains):
         self._whole, self._points = whole, list[Point]()
         self._closures = [functools.partial(self._closure, c) for c in range(self.count)]
         self._check_repeats()
-        self.crew, self._pace, self.most_steps = crew, Pace(_MOST_STEPS), 1
+        self._pace = (
+            Pace(_FIXED_STEPS, _FIXED_STEPS) if self._has_proposal else Pace(1, _MOST_STEPS)
+        )
+        self.crew, self.most_steps = crew, self._pace.steps
         #: For each draw in the last block, the position and report of each chain that has one.
         self._noted: dict[int, dict[int, tuple[Tensor, Report]]] = {}
         batch = Trajectories(objective, self.weights, self.buffers, whole, device, effort)
@@ -80,7 +85,7 @@ class ExactChains(SeparateChains):
 
     def block_end(self, draw: int) -> int:
         """Chains wait for each other at a block's end, so it takes in many draws."""
-        return super().block_end(self.steps_taken + self.most_steps)
+        return super().block_end(draw if self._has_proposal else self.steps_taken + self.most_steps)
 
     def drawn(self, chains: Sequence[int]) -> Iterator[Drawn]:
         for step, noted in self._noted.items():

@@ -14,7 +14,7 @@ from .crew import Crew, Pace
 from .gradient_chains import GradientChains
 from .hierarchy import NOISE
 
-_MOST_ROWS = 1 << 21  # In a block's minibatches, over all chains.
+_MOST_STEPS, _MOST_ROWS = 10_000, 1 << 21  # In a block, whose minibatches count for all chains.
 
 
 class FusedSteps(GradientChains):
@@ -25,10 +25,15 @@ class FusedSteps(GradientChains):
     def __init__(self, crew: Crew, *of_chains: Any) -> None:
         super().__init__(*of_chains)
         self.crew, self._sizes = crew, [stack[0].numel() for stack in self.weights.values()]
-        self._pace = Pace(
-            min(10_000, _MOST_ROWS // (self.count * int(crew.dense.record["rows"])) + 1)
+        fitting = _MOST_ROWS // (self.count * int(crew.dense.record["rows"])) + 1
+        # A scheduler may change the decay, which a block reads once. So the clock must have no say.
+        limits = (
+            (1, min(_MOST_STEPS, fitting)) if self.scheduler is None else 2 * (self.most_steps,)
         )
-        self._state = torch.zeros(self.count, 4, sum(self._sizes), dtype=torch.float32)
+        self._pace = Pace(*limits)
+        self._state = torch.zeros(
+            self.count, 4, sum(self._sizes), dtype=torch.float32, device="cpu"
+        )
         self.most_steps = self._pace.steps
         self._descents: list[descent.Descent] = []
 
@@ -38,11 +43,15 @@ class FusedSteps(GradientChains):
 
     def _take(self, count: int) -> None:
         with self._pace.timing(count):
-            if self.scheduler is not None or not self._descents:  # It may change the decay too.
-                self._descents = self._prepared()
             [block] = self.minibatches.take(self.steps_taken, count)
             planned = plan(self.sampler, self.scheduler, self.steps_taken, count)
-            rows = block.tensors[0] if block.tensors else torch.empty(0, self.count, 0).long()
+            if self.scheduler is not None or not self._descents:
+                self._descents = self._prepared()
+            rows = (
+                block.tensors[0]
+                if block.tensors
+                else self._state.new_empty(0, self.count, 0).long()
+            )
             for stack, part in self._parts(0):
                 part.copy_(stack)
             for chain, own in enumerate(self._descents):
@@ -84,7 +93,10 @@ class FusedSteps(GradientChains):
                 )
         if NOISE in self.buffers:
             self.crew.set_noise(self.buffers[NOISE])
-        places = np.array([owners[stack] for stack in self.weights.values()])
+        self.crew.kept, places = (
+            tables,
+            np.array([owners[stack] for stack in self.weights.values()]),
+        )
         functions = cpu.address_of_worker(), self.crew.dense.load_rows
         return [
             descent.Descent(

@@ -46,7 +46,8 @@ class Loop:
             self._resume(steps)
         chains, saved_at, interrupt = self.chains, time.monotonic(), threading.Event()
         hidden = None if progress is None else not progress
-        bar = tqdm(desc="sampling", total=steps, initial=chains.steps_taken, disable=hidden)
+        label = "sampling" if chains.crew is None else "sampling, fused"
+        bar = tqdm(desc=label, total=steps, initial=chains.steps_taken, disable=hidden)
         crew = contextlib.nullcontext() if chains.crew is None else chains.crew.working(interrupt)
         try:
             with bar, _deferring(interrupt), crew:

@@ -162,6 +162,17 @@ def test_the_warm_up_finds_the_step_the_scales_and_the_length_from_far_out(lr):
     assert 0.7 < sampler.decoherence * sampler.param_groups[0]["lr"] / math.sqrt(40) < 3
 
 
+@pytest.mark.chaotic
+def test_it_comes_in_from_hundreds_of_deviations_away_on_unscaled_columns():
+    x = torch.randn(200, 4) * torch.tensor([1, 100, 0.01, 1])
+    y, precision = x @ torch.tensor([1, 0.7, 1, 0]), (x.T @ x + torch.eye(4)).double()
+    draws = regression(x, y, tb.Gaussian(1.0), 1, precision=1.0)
+    white = (draws - torch.linalg.solve(precision, (x.T @ y).double())) @ torch.linalg.cholesky(
+        precision
+    )
+    assert_mean(white.square(), 1, resolves=1)
+
+
 def test_a_loss_that_float32_holds_coarsely_does_not_shrink_the_step_to_nothing():
     theta, sampler = start(tb.MCLMC, 2, warmup=200)
     theta.data = theta.data.float()

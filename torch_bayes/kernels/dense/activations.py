@@ -30,7 +30,7 @@ def _leaky_relu(z: Lanes, leak: Lanes) -> tuple[Lanes, Lanes]:
 def _tanh(z: Lanes, _: Lanes) -> tuple[Lanes, Lanes]:
     x = z.at_least(-_SATURATION).at_most(_SATURATION)
     value = x * (square := x * x).polynomial(_TANH_TOP) / square.polynomial(_TANH_BOTTOM)
-    return value, 1 - value * value
+    return value, square.above(0.999 * _SATURATION**2, 0, 1 - value * value)
 
 
 def _sigmoid(z: Lanes, _: Lanes) -> tuple[Lanes, Lanes]:

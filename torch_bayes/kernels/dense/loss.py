@@ -122,6 +122,8 @@ class Workspace:
 
     def evaluate(self, position: Tensor, rows: Tensor | None = None) -> tuple[float, Tensor]:
         """The loss and its gradient. ``rows`` are a minibatch's."""
+        assert position.dtype == torch.float32
+        assert len(position) == int(self._record["size"])
         if rows is not None:
             rows = rows.contiguous()
             _LoadRows(self.loss.load_rows)(self.address, rows.data_ptr())

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ from .warmup import Warmup
 
 _SHARES = shares_of("minimal_norm")
 _MOST_STEPS = 512  # In a proposal, on average.
-_ROUNDINGS = 4  # No step can have an energy error below so many roundings of the energy.
 
 
 class MCLMC(MetropolisSampler):
@@ -189,10 +188,12 @@ class MCLMC(MetropolisSampler):
             self._record(members, Transition(*own, gradients_in(_SHARES)), stop)
             if stop in notes:
                 notes[stop](point)
-        rounding = _ROUNDINGS * torch.finfo(target.dtype).eps
-        pairs = zip(errors, energies, strict=True)
-        ratios = (error * error / max(wanted, (rounding * u) ** 2) for error, u in pairs)
-        self._steer(warmup, point, flight.step, numbers[-1], ratios)
+        if numbers[-1] <= (length := settings["warmup"]):
+            share = steering.block_end(length, numbers[-1]) / length
+            measures = errors, energies, wanted, torch.finfo(target.dtype).eps, share
+            self._steer(
+                self._steering.including_steps(*measures), warmup, point, flight.step, numbers[-1]
+            )
         return point
 
     def _propose(
@@ -217,8 +218,11 @@ class MCLMC(MetropolisSampler):
         )
         first["totals"] = list(self._totals_before(number).including(transition, settings))
         self._record(members, transition, number)
-        ratio = (1 - acceptance) / (1 - settings["target_acceptance"])
-        self._steer(warmup, point, flight.step, number, [ratio])
+        if number <= settings["warmup"]:
+            state = self._steering.including(
+                [(1 - acceptance) / (1 - settings["target_acceptance"])]
+            )
+            self._steer(state, warmup, point, flight.step, number)
         return point
 
     def _planned(
@@ -236,12 +240,10 @@ class MCLMC(MetropolisSampler):
         return warmup, Flight(*start, 1.0, 0.0, noise_keys(members), number, [1], DIVERGENCE)
 
     def _steer(
-        self, warmup: Warmup, point: Point, step: float, number: int, ratios: Iterable[float]
+        self, state: Steering, warmup: Warmup, point: Point, step: float, number: int
     ) -> None:
-        if number > (length := warmup.settings["warmup"]):
-            return
-        state, factor = self._steering.including(ratios), 1.0
-        if number == steering.block_end(length, number):
+        factor = 1.0
+        if number == steering.block_end(warmup.settings["warmup"], number):
             state, factor = state.after(number, warmup, point, step)
         self.param_groups[0]["averaging"] = list(state)
         self._scale_steps(factor)

@@ -5,6 +5,7 @@ So a compiled loop can take a whole block at once, and tune to the same bits as 
 
 import bisect
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Iterable
@@ -21,11 +22,14 @@ UNTUNED_STEPS = 10.0
 """The decoherence length in steps, until the warm-up has measured the target's width."""
 
 _BLOCKS, _FIRST_STEPS = 200, 20
-# As shares of the blocks. The first stretch finds the typical set, and the last tunes ε alone.
-_EDGES = (0.15, 0.25, 0.45, 0.8)
+# As shares of the blocks. Short windows come first: while ε must suit the stiffest weight,
+# each shows only a part of how wide the others are. The last stretch tunes ε alone.
+_EDGES = (0.1, 0.13, 0.16, 0.2, 0.25, 0.33, 0.47, 0.8)
 _MOST_RATIO = 50.0  # An outlier counts as this much.
+_ROUNDINGS = 4  # No step can have an energy error below so many roundings of the energy.
+_SHARE_OF_A_FALL = 0.05
 _LEAST_CORRELATION = 0.3  # Between one block and the next. Less may be chance.
-_SETTLED = (0.05, 10.0)  # The range of the last blocks' mean ratio.
+_SETTLED = (1e-3, 10.0)  # The range of the last blocks' mean ratio.
 _LAST_BLOCKS = 20
 
 
@@ -62,14 +66,33 @@ class Steering(NamedTuple):
     ratios: float = 0.0
     late_ratios: float = 0.0
     jumps: float = 0.0
-    #: U/T where the last stretch began.
+    #: U/T where the last stretch began, and after the last step.
     energy: float = 0.0
+    last_energy: float = 0.0
 
     def including(self, ratios: Iterable[float]) -> "Steering":
         total = self.ratios
         for ratio in ratios:  # In order, so that the sum is the same however the steps were cut.
             total += min(ratio, _MOST_RATIO)
         return self._replace(ratios=total)
+
+    def including_steps(
+        self,
+        errors: list[float],
+        energies: list[float],
+        wanted: float,
+        rounding: float,
+        share: float,
+    ) -> "Steering":
+        """``wanted`` is the squared error's target, and ``share`` the warm-up's progress."""
+        # Far from the typical set a step may err by a part of its descent, or that would crawl.
+        slack = _SHARE_OF_A_FALL if share <= _EDGES[-2] else 0.0
+        falls = (max(0.0, a - b) for a, b in itertools.pairwise([self.last_energy, *energies]))
+        ratios = (
+            error * error / max(wanted, (_ROUNDINGS * rounding * energy) ** 2, (slack * fall) ** 2)
+            for error, energy, fall in zip(errors, energies, falls, strict=True)
+        )
+        return self.including(ratios)._replace(last_energy=energies[-1])
 
     def after(
         self, number: int, warmup: Warmup, point: Point, step: float
