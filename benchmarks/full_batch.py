@@ -28,21 +28,21 @@ class Task(NamedTuple):
     folder: str
     widths: tuple[int, ...]
     activation: str
-    #: None is learnt: by a second output if there is one, and else under a half-normal prior.
-    noise: float | None
     #: NUTS's warm-up and draws, and MCLMC's draws.
     lengths: tuple[int, int, int]
 
 
 TASKS = {
-    "boston": Task("uci/bostonHousing", (13, 50, 1), "tanh", None, (300, 500, 4000)),
-    "boston-0.3": Task("uci/bostonHousing", (13, 50, 1), "tanh", 0.3, (300, 500, 4000)),
-    "airfoil": Task("tables/airfoil", (5, 16, 16, 16, 16, 2), "relu", None, (100, 100, 1000)),
+    "boston": Task("uci/bostonHousing", (13, 50, 1), "tanh", (300, 500, 4000)),
+    "airfoil": Task("tables/airfoil", (5, 16, 16, 16, 16, 2), "relu", (100, 100, 1000)),
 }
 
 
 class Problem:
-    """Standardised data, and unit Gaussian priors. A position is a list of arrays."""
+    """Standardised data, and unit Gaussian priors. A position is a list of arrays.
+
+    The noise has a half-normal prior, or else a second output gives its log variance.
+    """
 
     def __init__(self, name: str, data: Path) -> None:
         self.task = task = TASKS[name]
@@ -51,7 +51,7 @@ class Problem:
         train = np.delete(table, test, 0)
         train, new = (np.float32((t - train.mean(0)) / train.std(0)) for t in (train, table[test]))
         self.x, self.y, self.new = train[:, :-1], train[:, -1], new[:50, :-1]
-        self.has_own_noise = task.noise is None and task.widths[-1] == 1
+        self.has_own_noise = task.widths[-1] == 1
 
     def starts(self) -> list[list[np.ndarray]]:
         random, pairs = np.random.default_rng(0), list(itertools.pairwise(self.task.widths))
@@ -74,7 +74,7 @@ def ours(problem: Problem, method: str) -> Callable[[], Any]:
     ]
     model, likelihood = nn.Sequential(*layers[:-1]), tb.HeteroscedasticGaussian()
     if task.widths[-1] == 1:
-        likelihood = tb.Gaussian(task.noise or torch.distributions.HalfNormal(1.0))
+        likelihood = tb.Gaussian(torch.distributions.HalfNormal(1.0))
     starts = [
         dict(zip(model.state_dict(), map(torch.tensor, s), strict=True)) for s in problem.starts()
     ]
@@ -94,7 +94,9 @@ def ours(problem: Problem, method: str) -> Callable[[], Any]:
 
     def run() -> Any:
         if method == "leapfrog":
-            return lambda: sample(tb.HMC, 1e-5, 20, 20, 1, warmup=0, num_leapfrog=LEAPFROG)
+            return lambda count: sample(
+                tb.HMC, 1e-5, count, count, 1, warmup=0, num_leapfrog=LEAPFROG
+            )
         if method == "first":
             return sample(tb.MCLMC, 0.01, 1, 1, CHAINS, warmup=1000)
         if method == "nuts":
@@ -136,7 +138,7 @@ def theirs(problem: Problem, method: str) -> Callable[[], Any]:
                 total + jnp.exp(2 * weights[-1]) / 2 - weights[-1],
             )
         else:
-            log_variance = 2 * np.log(task.noise) if task.noise else found[:, 1]
+            log_variance = found[:, 1]
         return (
             total
             + ((found[:, 0] - problem.y) ** 2 * jnp.exp(-log_variance) + log_variance).sum() / 2
@@ -178,8 +180,10 @@ def theirs(problem: Problem, method: str) -> Callable[[], Any]:
             potential_fn=potential, step_size=1e-5, num_steps=LEAPFROG, **fixed
         )
         state = kernel.init(keys[0], 0, jax.tree.map(jnp.asarray, each[0]), (), {})
-        run = jax.jit(lambda s: jax.lax.fori_loop(0, 20, lambda _, s: kernel.sample(s, (), {}), s))
-        return lambda: jax.block_until_ready(run(state))
+        run = jax.jit(
+            lambda n, s: jax.lax.fori_loop(0, n, lambda _, s: kernel.sample(s, (), {}), s)
+        )
+        return lambda count: jax.block_until_ready(run(count, state))
 
     def mclmc() -> Any:
         return predictions(jax.pmap(mclmc_chain)(keys, starts))
@@ -196,7 +200,9 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 def contend(data: Path, name: str, side: str, method: str, out: str) -> None:
     seconds, result = timed({"ours": ours, "theirs": theirs}[side](Problem(name, data), method))
     if method == "leapfrog":
-        seconds = min(timed(result)[0] for _ in range(3)) / (20 * LEAPFROG)
+        # The difference of two runs, so that no set-up counts.
+        few, many = (min(timed(lambda n=n: result(n))[0] for _ in range(4)) for n in (2, 12))
+        seconds = (many - few) / (10 * LEAPFROG)
     found = result() if method in ("nuts", "mclmc") else None
     Path(out).write_bytes(pickle.dumps((seconds, found)))
 

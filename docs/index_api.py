@@ -12,6 +12,7 @@ paper. `make reference` builds them all into `build/reference/index.html`, and r
 """
 # By the subpackage or module that defines a name.
 SECTIONS = {
+    "In one call: [a posterior](posterior.md), or [Laplace](calibration.md)": ("automatic",),
     "[Samplers](samplers.md), [exact ones](hmc.md) and [the whole loop](sample.md)": (
         "samplers",
         "running",
@@ -26,7 +27,7 @@ SECTIONS = {
     ),
     "[Diagnostics](diagnostics.md)": ("diagnostics",),
     "[Priors](priors.md) and [infinite networks](infinite.md)": ("priors", "infinite"),
-    "[Laplace](laplace.md) and [the evidence](evidence.md)": ("automatic", "laplace", "comparison"),
+    "[Laplace](laplace.md) and [the evidence](evidence.md)": ("laplace", "comparison"),
     "[Distillation](distillation.md)": ("distillation",),
 }
 

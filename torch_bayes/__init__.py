@@ -1,7 +1,7 @@
 """Bayesian neural networks for people who already train with PyTorch."""
 
 from . import former_names as former_names
-from .automatic import fit_laplace
+from .automatic import fit_laplace, fit_posterior
 from .checks import DivergenceError
 from .comparison import Comparison, ModelScore, compare_models
 from .diagnostics import (
@@ -143,6 +143,7 @@ __all__ = [
     "convergence",
     "diagnose",
     "fit_laplace",
+    "fit_posterior",
     "load_checkpoint",
     "per_example_closure",
     "plot_bands",

@@ -157,6 +157,41 @@ def test_chains_in_different_modes_disagree(seed):
     assert kinds(tb.diagnose(samples, data, sampler=sgld)) == ["disagreement"]
 
 
+@pytest.mark.parametrize(
+    ("slope", "status", "kind"), [(0, "unsure", "modes"), (20, "bad", "disagreement")]
+)
+@pytest.mark.chaotic
+def test_several_chains_whose_modes_fit_alike_are_reported_as_that(slope, status, kind):
+    x = (1 if slope else 0.1) * torch.randn(200, 1)
+    model, data = Folded(1, 1, bias=False), (x, 4 + slope / 10 * x + torch.randn(200, 1))
+    starts = [{"weight": torch.tensor([[value]])} for value in (2.0, -2.0, 2.0)]
+
+    def sgld(params):
+        return tb.SGLD(params, 0.01, num_data=200, prior_precision=1.0)
+
+    options = {"steps": 300, "burn_in": 100, "every": 5, "chains": 3, "compile": False}
+    samples = tb.sample(model, tb.Gaussian(1.0), data, sampler=sgld, init=starts, **options)
+    verdict = tb.diagnose(samples, data, sampler=sgld)
+    assert verdict.status == status
+    assert kind in kinds(verdict)
+    assert ("different modes, and each fits" in str(verdict)) == (kind == "modes")
+
+
+@pytest.mark.filterwarnings("ignore:Chain .* trajectories diverged")
+@pytest.mark.chaotic
+def test_divergent_trajectories_are_a_fault():
+    def walled(model, x):  # A cliff that the gradient does not show.
+        return model(x) + 1e3 * (model.weight.detach() > 1)
+
+    def hmc(params):
+        return tb.HMC(params, 0.5, num_data=1, prior_precision=1.0, num_leapfrog=3, warmup=0)
+
+    model, data = nn.Linear(1, 1, bias=False), (torch.zeros(1, 1), torch.zeros(1))
+    options = {"sampler": hmc, "steps": 60, "chains": 2, "forward": walled}
+    verdict = tb.diagnose(tb.sample(model, tb.Gaussian(1.0), data, **options), data, sampler=hmc)
+    assert (verdict.status, kinds(verdict)[0]) == ("bad", "divergences")
+
+
 # A few of so many chains reach a region where their step is too long, and rightly say so.
 @pytest.mark.filterwarnings("ignore:Chain .* trajectories diverged")
 @pytest.mark.slow

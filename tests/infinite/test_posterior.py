@@ -194,6 +194,14 @@ def test_tuning_by_groups_moves_only_those():
         noiseless.optimize_hyperparameters()
 
 
+def test_a_smooth_function_without_noise_converges():
+    x = 2 * torch.rand(20, 2, generator=torch.Generator().manual_seed(0)).double() - 1
+    model = nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 1)).double()
+    gp = limit(model).fit((x, (2 * x[:, 0]).sin() + x[:, 1] ** 2), tb.Gaussian(0.1))
+    assert gp.optimize_hyperparameters().converged
+    assert gp.likelihood.std < 1e-3
+
+
 def test_a_changed_noise_or_scale_is_never_stale():
     x, y, scale = doubles(10, 2), doubles(10), torch.tensor(1.0)
     model = stack(nn.ReLU())

@@ -55,6 +55,8 @@ class Figures:
     temperatures: Mapping[str, Mapping[str, Temperature]]
     #: The gradient's noise over the injected noise in the worst direction, if it could be had.
     threshold: float | None
+    #: The number of weights in each group.
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 def read_draws(
@@ -62,7 +64,7 @@ def read_draws(
 ) -> tuple[dict[int, ChainReader], Snapshot]:
     """Each chain's reader, and the last draw."""
     readers, draw, first, weights = {}, Snapshot(), 0, samples.weights.tolist()
-    prior, steps = evaluator.prior, samples.steps
+    prior, steps, statistics = evaluator.prior, samples.steps, samples.statistics
     known = {
         f"{PRIOR}{group.get('name', f'group {index}')}.precision"
         for index, group in enumerate(sampler.param_groups)
@@ -86,7 +88,8 @@ def read_draws(
                 draw = {name: tensor for name, tensor in draw.items() if name not in others}
             with seeded("diagnose", index, device=evaluator.device):
                 weight = weights[index] if steps[index] else None
-                reader.read(steps[index] or index - first, evaluator.everything(), draw, weight)
+                own_step, parts = steps[index] or index - first, evaluator.everything()
+                reader.read(own_step, parts, draw, weight, statistics[index])
         first += count
     check_enough(len(samples), "draws")
     return readers, draw
@@ -141,7 +144,9 @@ def measured(readers: Mapping[int, ChainReader], last: Snapshot, batch_size: int
         for label in temperatures["configurational"]
     }
     threshold = None if batch_size is None else _threshold(reader, last, batch_size)
-    return Figures(readings, *worst(evened(tracked)), alone, sizes, temperatures, threshold)
+    members = reader.members().items()
+    counts = {label: sum(param.numel() for param in own.values()) for label, (_, own) in members}
+    return Figures(readings, *worst(evened(tracked)), alone, sizes, temperatures, threshold, counts)
 
 
 def _weights_of(label: str, readings: list[Reading]) -> Tensor:

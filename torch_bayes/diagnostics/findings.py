@@ -5,6 +5,7 @@ run good needs the opposite: every figure pinned close to its right value.
 """
 
 import math
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,10 @@ _ESS_TO_SPREAD = 20  # A chain.
 # In sd of the later readings. A straight line has 4, and a random walk hardly ever 15.
 _DRIFT, _SURE_DRIFT = 3.0, 15.0
 _TIED_SHARE, _LEAST_TIES = 0.1, 4
+_BAD_DIVERGENT, _DOUBTFUL_DIVERGENT, _LEAST_DIVERGENT = 0.05, 0.025, 4  # Shares, and a count.
+# A group with so small a share of the weights has too noisy a temperature to pin.
+_SMALL_GROUP = 0.15
+_LEAST_FOR_MODES, _SAME_FIT = 3, 0.5  # Chains, and the range of their losses in nats an example.
 
 
 class Finding(NamedTuple):
@@ -36,12 +41,12 @@ class Finding(NamedTuple):
 def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | None) -> list[Finding]:
     """``count`` is the number of examples in the data."""
     found = [*_wrong_count(sampler, count), *_clipping(figures, sampler)]
+    found += _divergences(figures, _BAD_DIVERGENT)
     drifts = list(_drifts(figures))
     found += _too_hot(figures, sampler, batch_size, bool(drifts), has_other_faults=bool(found))
     if sure := [drift for drift in drifts if drift.is_sure]:  # Then nothing else has settled.
         return [*found, Finding("burn-in", f"The run is still in burn-in: {sure[0].text}")]
-    by_chance = math.sqrt(1 + _CHANCE / max(1, figures.ess_alone))
-    if len(figures.readings) > 1 and figures.rhat > min(max(_BAD_RHAT, by_chance), _DISJOINT_RHAT):
+    if _disagree(figures) and not _fit_alike(figures):
         text = (
             f"The chains disagree: R-hat of their predictions is {figures.rhat:.2f}. Run them for "
             "longer. If it stays, they are in different modes, and none is right alone."
@@ -53,7 +58,16 @@ def faults(figures: Figures, sampler: Sampler, count: int, batch_size: int | Non
 def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
     for drift in list(_drifts(figures))[:1]:
         yield Finding("burn-in", f"The run may still be in burn-in: {drift.text}")
-    if figures.ess < _LEAST_ESS:
+    yield from _divergences(figures, _DOUBTFUL_DIVERGENT)
+    if _disagree(figures):
+        yield Finding(
+            "modes",
+            f"The chains have settled in different modes (R-hat {figures.rhat:.2f}), which all fit "
+            "the data about as well. Their average is an ensemble, which usually predicts well, "
+            "but it need not weigh the modes as the posterior does. More chains help more than "
+            "longer ones.",
+        )
+    elif figures.ess < _LEAST_ESS:
         worth = f"about {figures.ess:.0f} independent draws, and it takes {_LEAST_ESS}"
         yield Finding("mixing", f"The run is worth {worth}. Run for longer.")
     elif figures.rhat > _GOOD_RHAT:
@@ -62,7 +76,8 @@ def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
     if any(group.get("bounds") for group in sampler.param_groups):
         yield Finding("temperature", "Under bounds, the weights' temperature cannot be measured.")
     for label, each in figures.temperatures["configurational"].items():
-        if not _is_pinned(each):
+        is_small = figures.sizes.get(label, math.inf) < _SMALL_GROUP * sum(figures.sizes.values())
+        if not (_is_pinned(each) or (is_small and _is_plausible(each) and _pins_one(figures))):
             yield Finding(
                 "temperature",
                 f"The temperature{_of(label, figures)} is not pinned within a third of its target. "
@@ -85,6 +100,36 @@ def doubts(figures: Figures, sampler: Sampler) -> Iterator[Finding]:
         )
     if len(figures.readings) == 1:
         yield Finding("one chain", "One chain cannot show a mode that it has missed: run two more.")
+
+
+def _disagree(figures: Figures) -> bool:
+    by_chance = math.sqrt(1 + _CHANCE / max(1, figures.ess_alone))
+    limit = min(max(_BAD_RHAT, by_chance), _DISJOINT_RHAT)
+    return len(figures.readings) > 1 and figures.rhat > limit
+
+
+def _fit_alike(figures: Figures) -> bool:
+    losses = [statistics.fmean(r.loss for r in own) for own in figures.readings.values()]
+    return len(losses) >= _LEAST_FOR_MODES and max(losses) - min(losses) < _SAME_FIT
+
+
+def _divergences(figures: Figures, share: float) -> Iterator[Finding]:
+    diverged = [reading.diverged for own in figures.readings.values() for reading in own]
+    if sum(diverged) >= max(_LEAST_DIVERGENT, share * len(diverged)):
+        yield Finding(
+            "divergences",
+            f"{sum(diverged) / len(diverged):.0%} of the trajectories diverged or left the prior's "
+            "support, so the chains may be missing a region. Shorten the step: raise "
+            "target_acceptance, or for MCLMC lower energy_variance.",
+        )
+
+
+def _is_plausible(each: Temperature) -> bool:
+    return abs(each.estimate - each.target) < _SURE * each.error + (_TOLERATED - 1) * each.target
+
+
+def _pins_one(figures: Figures) -> bool:
+    return any(map(_is_pinned, figures.temperatures["configurational"].values()))
 
 
 def _has_thermostats(sampler: Sampler) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ class Reading(NamedTuple):
     some_weights: dict[str, Tensor]
     #: The norm and largest element of the sampler's own gradient, and a fresh one's largest.
     gradient: tuple[float, float, float] | None
+    #: Whether the step that led here diverged.
+    diverged: bool = False
 
 
 class ChainReader:
@@ -65,6 +67,7 @@ class ChainReader:
         parts: Iterable[Batch],
         draw: Mapping[str, Tensor] | None = None,
         draw_weight: float | None = None,
+        statistics: Mapping[str, Any] | None = None,
     ) -> None:
         """Of a stored ``draw``, or else of the model and the sampler as they are now."""
         members, evaluator = self.members(), self.evaluator
@@ -102,7 +105,10 @@ class ChainReader:
         used = self._used_gradient(live.values(), grads.values()) if draw is None else None
         by_group = configurational, kinetic, rates, some
         norm = _norm(weights.values())
-        self.readings.append(Reading(step, loss, norm, predictions, *by_group, used))
+        if draw is None and self.sampler.steps_taken:
+            statistics = self.sampler.statistics
+        diverged = bool((statistics or {}).get("diverged"))
+        self.readings.append(Reading(step, loss, norm, predictions, *by_group, used, diverged))
 
     def _momenta(self, params: Iterable[Tensor]) -> list[Tensor]:
         if (name := self.sampler.momentum_name) is None:

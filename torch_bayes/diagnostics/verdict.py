@@ -28,6 +28,7 @@ _HEADLINES = {
     "unsure": "No fault shows, but there is too little evidence that this run is right.",
     "bad": "This run does not sample its posterior.",
 }
+_IN_MODES = "No fault shows. The chains are in different modes, and each fits the data well."
 _FOR_PREDICTIONS = "It may still predict well: to see, give tb.diagnose its draws and validation=."
 _BESIDE_ADVICE = "What follows matters only if you need the posterior itself."
 
@@ -54,10 +55,16 @@ class Verdict:
         parts += [self._of_posterior(_BESIDE_ADVICE if self.findings else "")]
         return "\n\n".join(parts).strip()
 
+    def summary(self, remark: str = "") -> str:
+        """The status and the findings in words, without the figures."""
+        has_modes = any(finding.kind == "modes" for finding in self.findings)
+        headline = _IN_MODES if has_modes else _HEADLINES[self.status]
+        return "\n".join([textwrap.fill(f"{headline} {remark}", 100), *_listed(self.findings)])
+
     def _of_posterior(self, remark: str) -> str:
         if (figures := self.figures) is None:
             return ""
-        lines = [textwrap.fill(f"{_HEADLINES[self.status]} {remark}", 100), *_listed(self.findings)]
+        lines = [self.summary(remark)]
         counts = [len(own) for own in figures.readings.values()]
         lines.append(
             f"Chains {len(counts)}, readings {sum(counts):,}, R-hat {figures.rhat:.2f}, effective "
@@ -91,9 +98,9 @@ def diagnose(
     draws' outputs f̄ + λ·(fₛ − f̄) for several λ, to see whether they should be nearer or further.
 
     Is this the posterior? That takes the training data. It looks for heat, cold, burn-in, chains
-    that disagree, clipping and a wrong ``num_data``. A run is ``"good"`` only if several chains
-    agree, are worth 100 independent draws, and have every group's temperature pinned near its
-    target. With no fault and less than that, it is ``"unsure"``.
+    that disagree, divergences, clipping and a wrong ``num_data``. A run is ``"good"`` only if
+    several chains agree, are worth 100 independent draws, and have each large group's temperature
+    pinned near its target. With no fault and less than that, it is ``"unsure"``.
 
     Args:
         run: A ``tb.Monitor``, or draws. Draws cost a pass over the data each, for up to 250 of a

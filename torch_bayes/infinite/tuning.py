@@ -12,6 +12,7 @@ from .variances import Variances
 
 _REACH = math.log(1e4)  # How far a scale may move in one call, either way.
 _NUDGE = 1e-3
+_FLAT = 0.05  # In nats of evidence for a factor of e.
 
 
 class ScaleTuning(NamedTuple):
@@ -78,9 +79,11 @@ def tune(
         options={"maxiter": max_iterations, "gtol": 1e-3 / unit, "ftol": 1e-9 / unit},
     )
     # A line search that fails this near the top has only run into rounding.
-    settled = found.success or abs(found.jac[abs(found.x) < _REACH] * unit).max(initial=0) < 0.05
-    # A scale may fall to its bound, as the data do not need it. The noise may not.
-    bounded = found.x.max() >= _REACH or (sizes[-1] and found.x[-sizes[-1] :].min() <= -_REACH)
+    settled = found.success or abs(found.jac[abs(found.x) < _REACH] * unit).max(initial=0) < _FLAT
+    # A scale may fall to its bound, as the data do not need it. So may the noise, as on a smooth
+    # function without any, unless the evidence would go on rising for ever.
+    rising = (found.x <= -_REACH) & (found.jac * unit > _FLAT)
+    bounded = found.x.max() >= _REACH or (sizes[-1] and rising[-sizes[-1] :].any())
     tuning = ScaleTuning(
         bool(settled and not bounded),
         int(found.nit),

@@ -161,6 +161,19 @@ class Loop:
 
 
 @contextlib.contextmanager
+def ending_at_ctrl_c() -> Iterator[None]:
+    """For a caller that has no use for the draws of an interrupted run."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Interrupted")
+        try:
+            yield
+        except UserWarning as warning:
+            if str(warning).startswith("Interrupted"):
+                raise KeyboardInterrupt from warning
+            raise
+
+
+@contextlib.contextmanager
 def _deferring(interrupt: threading.Event) -> Iterator[None]:
     """A first Ctrl-C sets the event, so that the block can finish. A second raises as usual."""
     usual = signal.default_int_handler

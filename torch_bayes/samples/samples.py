@@ -1,6 +1,7 @@
 """A store of posterior draws, and the model average over them."""
 
 import itertools
+import json
 import operator
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -61,6 +62,9 @@ class Samples(Recorder):
     Welling and Teh (2011), "Bayesian learning via stochastic gradient Langevin dynamics".
     """
 
+    #: The ``tb.Verdict`` on these draws, if ``tb.fit_posterior`` has made them. No file holds it.
+    verdict: Any = None
+
     @property
     def weights(self) -> Tensor:
         """Each draw's weight, in float64 and not normalised."""
@@ -75,6 +79,11 @@ class Samples(Recorder):
     def steps(self) -> list[int | None]:
         """Each draw's sampler step, or None if it came from ``add``."""
         return [draw.step for draw in self._archive.ledger.draws()]
+
+    @property
+    def statistics(self) -> list[dict[str, Any]]:
+        """What the sampler reported with each draw, such as whether its step diverged."""
+        return [json.loads(draw.statistics) for draw in self._archive.ledger.draws()]
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         snapshot = self.snapshot(index)

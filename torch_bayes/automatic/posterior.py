@@ -1,0 +1,150 @@
+"""Draws from a network's posterior, with no decision left to make."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checks import as_real
+from ..data.batches import Batch, Forward, batches, is_one_batch, tensors_in
+from ..data.minibatches import peek, tensors_of
+from ..data.regrouping import count_examples
+from ..diagnostics import diagnose
+from ..likelihoods.base import Likelihood, checked_likelihood
+from ..models.replicas import replica
+from ..predicting.network import outputs_of
+from ..progress import say
+from ..running import sample
+from ..samplers import Gibbs
+from ..samples import Samples
+from ..storage.files import PathLike
+from .posterior_choice import choose, with_unknown_noise
+
+_GIBBS_EVERY = 200  # A Gibbs step runs in Python, and takes as long as some tens of fused steps.
+_ROWS_TO_LOOK_AT, _MOST_JOINED = 256, 200_000
+_UNSCALED = 30.0
+
+
+def fit_posterior(
+    model: nn.Module,
+    likelihood: Likelihood,
+    data: Any,
+    *,
+    effort: float = 1.0,
+    seed: int | None = None,
+    directory: PathLike | None = None,
+    verdict: bool = True,
+    verbose: bool = True,
+    forward: Forward | None = None,
+) -> Samples:
+    """Sample your own network's posterior. It chooses the prior, the sampler and the run.
+
+        wᵢ ~ N(0, 1/λ),    λ ~ Gamma(2, with mean inputs/1.5²)
+
+    Each layer has its own λ, and the first has one for each input. Four chains of ``tb.MCLMC``
+    start from their own fresh weights. A problem that is too large for that gets one chain of
+    ``tb.AdamSGHMC`` on minibatches, from the model's weights, which is for prediction alone.
+
+    Args:
+        model: The network. It need not be trained, and is not changed. Standardise its inputs.
+        likelihood: What its outputs mean. A Gaussian's fixed ``std`` is replaced by a sampled one.
+        data: The training set, as one batch or an iterable of batches that can be read again.
+        effort: Multiplies the steps. At 1 a small table takes about half a minute on two cores.
+        seed, directory, forward: As for ``tb.sample``. The same call resumes in its directory.
+        verdict: Whether to put ``tb.diagnose``'s in ``samples.verdict``. That needs ArviZ.
+        verbose: Whether to say what it chose and found, on standard error, and to show progress.
+
+    Example:
+        >>> x = torch.randn(100, 1)
+        >>> data = x, 3 * x + 0.1 * torch.randn(100, 1)
+        >>> options = {"effort": 0.01, "verdict": False, "verbose": False}
+        >>> samples = tb.fit_posterior(nn.Linear(1, 1), tb.Gaussian(1.0), data, **options)
+        >>> round(samples.predict(torch.ones(1, 1)).mean.item())
+        3
+
+    Neal (1996), "Bayesian learning for neural networks"; Sommer, Robnik, Nozadze, Seljak and
+    Rügamer (2025), "Microcanonical Langevin ensembles".
+    """
+    effort, likelihood = as_real("effort", effort, positive=True), checked_likelihood(likelihood)
+    if isinstance(data, Iterator):
+        raise TypeError("The data are read many times: pass tensors, a list or a DataLoader.")
+    first = peek(data, _ROWS_TO_LOOK_AT)[0]
+    examples = count_examples(data) or sum(batch.size() for batch in batches(data))
+    whole = _joined(data, examples)
+    _warn_if_unscaled(first)
+    plan = choose(model, likelihood, first, examples, effort, forward, whole is not None)
+    likelihood = with_unknown_noise(likelihood, (whole or first).targets)
+    axes = next(outputs_of(model, (first.inputs, None), likelihood, forward, None, False)).ndim
+    num_data = round(
+        sum(likelihood.count_terms(b.targets, max(2, axes)).sum().item() for b in batches(data))
+    )
+
+    options: dict[str, Any] = {"batch_size": plan.batch_size}
+    if plan.batch_size is None:
+        model, data = replica(model).eval(), whole  # Dropout would make the loss random.
+        has_scales = any(param.ndim > 1 and param.requires_grad for param in model.parameters())
+        options |= {"gibbs": Gibbs, "gibbs_every": _GIBBS_EVERY} if has_scales else {}
+        options["init"] = "reset" if _can_reset(model) else "model"
+    sampler = functools.partial(plan.sampler, model=model, num_data=num_data)
+    if verbose:
+        say(f"fit_posterior chose {plan.described()}.")
+    samples = sample(
+        model,
+        likelihood,
+        data,
+        sampler=sampler,
+        steps=plan.steps,
+        every=plan.every,
+        chains=plan.chains,
+        seed=seed,
+        directory=directory,
+        progress=None if verbose else False,
+        forward=forward,
+        **options,
+    )
+    is_whole = bool(len(samples)) and max(filter(None, samples.steps)) == plan.steps
+    if verdict and is_whole and importlib.util.find_spec("arviz"):
+        samples.verdict = diagnose(samples, data, sampler=sampler, batch_size=plan.batch_size)
+    if verbose and verdict and is_whole:
+        lacking = 'A verdict needs ArviZ: pip install ".[arviz]".'
+        say(lacking if samples.verdict is None else samples.verdict.summary())
+    return samples
+
+
+def _joined(data: Any, examples: int) -> Batch | None:
+    """All the data as one batch, if they are few and alike."""
+    if is_one_batch(data):
+        return next(batches(data))
+    if examples > _MOST_JOINED:
+        return None
+    parts, size = [], 0
+    for batch in batches(data):
+        parts.append(batch)
+        if (size := size + sum(t.nbytes for t in tensors_of(batch))) > 1 << 28:
+            return None
+    columns = list(zip(*map(tensors_of, parts), strict=True))
+    if any(len({tensor.shape[1:] for tensor in column}) > 1 for column in columns):
+        return None
+    joined = map(torch.cat, columns)
+    return parts[0].mapped(lambda _: next(joined))
+
+
+def _can_reset(model: nn.Module) -> bool:
+    owners = (m for m in model.modules() if any(p.requires_grad for p in m.parameters(False)))
+    return all(hasattr(owner, "reset_parameters") for owner in owners)
+
+
+def _warn_if_unscaled(first: Batch) -> None:
+    floats = (t for t in tensors_in(first.inputs) if t.is_floating_point() and t.numel())
+    if (
+        size := max((t.nan_to_num(0, 0, 0).abs().mean(0).max().item() for t in floats), default=0)
+    ) > _UNSCALED:
+        warnings.warn(
+            f"Some inputs are about {size:.3g} in size, and the prior is meant for sizes near 1. "
+            "Standardise them, or use the scikit-learn estimators, which do.",
+            stacklevel=3,
+        )

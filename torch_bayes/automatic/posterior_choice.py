@@ -1,0 +1,125 @@
+"""What ``fit_posterior`` chooses from a problem's size. No clock has a say, so a run can resume."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import InverseGamma
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..data.batches import Batch, Forward
+from ..likelihoods import Gaussian, Likelihood
+from ..predicting import predict
+from ..samplers import MCLMC, AdamSGHMC, Sampler
+
+# A gradient's seconds on one core: for each operation of the forward pass, and besides those.
+_FUSED, _IN_TORCH = (4.5e-11, 6e-6), (1e-10, 3e-4)
+_SECONDS = 36.0  # Of all the chains together, at an effort of 1.
+_MOST_SECONDS = 1500.0  # Past this, even the fewest steps on all the data take too long.
+_STEPS, _LEAST_IN_TORCH = (16_000, 100_000), 4000  # Of each chain.
+_CHAINS, _DRAWS, _WARMUP = 4, 250, 0.15
+_TIGHT, _LOOSE = 5e-4, 5e-3
+_GAIN, _SHAPE = 1.5, 2.0  # A weight's sd is about gain/√inputs, under a Gamma of that shape.
+_BATCH, _EPOCHS, _LEAST_MINIBATCHES, _MINIBATCH_DRAWS = 128, 20, 3000, 30
+
+
+class PosteriorPlan(NamedTuple):
+    chains: int
+    warmup: int
+    draws: int
+    every: int
+    #: None for all the rows.
+    batch_size: int | None
+    energy_variance: float = _TIGHT
+
+    @property
+    def steps(self) -> int:
+        return self.warmup + self.draws * self.every
+
+    def sampler(self, params: list[nn.Parameter], model: nn.Module, num_data: int) -> Sampler:
+        if self.batch_size is not None:  # AdamW's defaults, and the temperature that suits them.
+            settings = {"weight_decay": 0.01, "temperature": 0.01}
+            return AdamSGHMC(params, 1e-3, num_data=num_data, warmup=self.warmup, **settings)  # type: ignore[arg-type]
+        groups, own = _groups(model), set(model.parameters())
+        if of_likelihood := [param for param in params if param not in own]:
+            groups.append({"name": "likelihood", "params": of_likelihood, "weight_decay": 0.0})
+        settings = {"num_data": num_data, "warmup": self.warmup}
+        return MCLMC(groups, 0.01, energy_variance=self.energy_variance, **settings)  # type: ignore[arg-type]
+
+    def described(self) -> str:
+        run = f"{self.steps:,} steps, of which {self.warmup:,} warm up, and {self.draws} draws"
+        if self.batch_size is not None:
+            return f"AdamSGHMC at temperature 0.01, on minibatches of {self.batch_size}: {run}"
+        return (
+            f"MCLMC on all the rows, with energy_variance={self.energy_variance:g}, and Gibbs "
+            f"steps for the scale of each layer and input. Each of {self.chains} chains takes {run}"
+        )
+
+
+def choose(
+    model: nn.Module,
+    likelihood: Likelihood,
+    first: Batch,
+    examples: int,
+    effort: float,
+    forward: Forward | None,
+    can_join: bool,
+) -> PosteriorPlan:
+    """``can_join`` says whether the data can be had as one batch."""
+    with FlopCounterMode(display=False) as counter:
+        predict(model, (first.inputs, None), likelihood, forward=forward)
+    owners = [m for m in model.modules() if any(p.requires_grad for p in m.parameters(False))]
+    is_dense = all(
+        type(m) is nn.Linear and m.weight.is_cpu and m.weight.itemsize == 4 for m in owners
+    )
+    rate, overhead = _FUSED if is_dense else _IN_TORCH
+    step = 2 * _CHAINS * (rate * counter.get_total_flops() * examples / first.size() + overhead)
+    least = _STEPS[0] if is_dense else _LEAST_IN_TORCH
+    keeps_statistics = any(
+        getattr(m, "track_running_stats", False) and m.training for m in model.modules()
+    )
+    is_coarse = any(param.itemsize < 4 for param in model.parameters())
+    if not can_join or keeps_statistics or is_coarse or least * step > _MOST_SECONDS:
+        steps = effort * max(_LEAST_MINIBATCHES, _EPOCHS * examples / _BATCH)
+        every = math.ceil(steps / 2 / _MINIBATCH_DRAWS)
+        return PosteriorPlan(1, every * _MINIBATCH_DRAWS, _MINIBATCH_DRAWS, every, _BATCH)
+
+    steps = effort * min(max(_SECONDS / step, least), _STEPS[1])
+    draws = min(_DRAWS, max(25, int(steps / 40)))
+    every = math.ceil((1 - _WARMUP) * steps / draws)
+    warmup = every * math.ceil(max(200, _WARMUP * steps) / every)
+    # A deeper network's chains stay in different modes anyway, and longer steps serve it better.
+    is_shallow = sum(param.ndim > 1 and param.requires_grad for param in model.parameters()) <= 2
+    return PosteriorPlan(_CHAINS, warmup, draws, every, None, _TIGHT if is_shallow else _LOOSE)
+
+
+def with_unknown_noise(likelihood: Likelihood, targets: Any) -> Likelihood:
+    """A plain Gaussian gets a vague prior on each output's noise, in the targets' own units."""
+    if type(likelihood) is not Gaussian or likelihood.parameter_priors:
+        return likelihood
+    y = likelihood.known_values(targets).float()
+    spread = y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1).std(0).nan_to_num().cpu()
+    spread = spread.where(spread > 0, 1.0)
+    own = Gaussian(
+        InverseGamma(torch.ones_like(spread), 0.02 * spread), ignore_nan=likelihood.ignore_nan
+    )
+    own.std = spread / 2
+    return own
+
+
+def _groups(model: nn.Module) -> list[dict[str, Any]]:
+    """One for each tensor. The first Linear layer has a precision for each input."""
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    first = next((m for m in model.modules() if any(True for _ in m.parameters(False))), None)
+    groups = []
+    for name, param in params.items():
+        precision: float | Tensor = 1.0
+        group: dict[str, Any] = {"name": name, "params": [param], "gibbs": False}
+        if param.ndim > 1:
+            precision = param[0].numel() / _GAIN**2
+            group["gibbs"] = _SHAPE, _SHAPE / precision
+            if isinstance(first, nn.Linear) and param is first.weight:
+                precision = torch.full((param.shape[1],), precision, device=param.device)
+        groups.append(group | {"prior_precision": precision})
+    return groups
