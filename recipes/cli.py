@@ -25,11 +25,13 @@ from .papers import (
     robot_arm,
     toy_classification,
 )
-from .tables import recipe as regression
+from .tables import classification, predict, regression
 
 RECIPES = {
     "mnist": mnist,
     "regression": regression,
+    "classification": classification,
+    "predict": predict,
     "laplace": laplace,
     "unfamiliar": unfamiliar,
     "finetune": finetune,
@@ -43,7 +45,7 @@ RECIPES = {
     "priors": priors,
     "gp-vs-network": gp_vs_network,
 }
-_EXTRAS = ("charset_normalizer", "matplotlib", "mlxtend", "sklearn")
+_EXTRAS = ("bs4", "matplotlib", "mlxtend", "openpyxl", "pandas", "pyarrow", "sklearn")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

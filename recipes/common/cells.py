@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _MISSING = {"", "-", "–", "—", "--", ".", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null"}
@@ -48,6 +49,11 @@ def is_missing(text: str) -> bool:
 def folded(text: str) -> str:
     """Without the differences of case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def names_each_once(cells: Sequence[str], wanted: Sequence[str]) -> bool:
+    names = [cell.strip().lower() for cell in cells]
+    return all(names.count(name.lower()) == 1 for name in wanted)
 
 
 def shown(text: str) -> str:

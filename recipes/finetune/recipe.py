@@ -25,7 +25,7 @@ import torch_bayes as tb
 from ..common.errors import UsageError
 from ..common.flags import add_device, add_out_and_seed, checked_device, number
 from ..common.output import OutputFolder, user_path
-from ..common.plots import BLUE, GREEN, GREY, new_figure, png
+from ..common.plots import BLUE, GREEN, GREY, png, reliability_plot
 from ..common.scores import class_scores
 from .data import Examples, read_digits, read_images, read_texts
 from .models import Network, for_images, for_texts
@@ -243,23 +243,12 @@ def report(
     out: OutputFolder,
 ) -> dict[str, Any]:
     """Print the table, and draw the reliability diagram."""
-    results, figure = {}, new_figure(5.5, 4.5)
-    axes = figure.subplots()
-    axes.plot([0, 1], [0, 1], "k--", linewidth=0.8)
+    results = {}
     print(f"\n{'':20}{'accuracy':>9}{'log-likelihood':>16}{'calibration error':>19}")
     for name, title in names.items():
-        colour = _COLOURS[name]
         own = class_scores(predictions[name], labels)
         results[name] = own = {"accuracy_percent": 100 - own.pop("error_percent")} | own
         print("{:20}{:8.1f}%{:16.3f}{:18.1f}%".format(title, *own.values()))
-        bins = tb.calibration(predictions[name], labels, bins=10)
-        areas = 8 + 150 * bins.size / bins.size.sum()
-        axes.scatter(bins.confidence, bins.accuracy, areas, colour, alpha=0.6, label=title)
-        confidence, accuracy, _ = (each[bins.size >= 5] for each in bins)  # The rest are too noisy.
-        axes.plot(confidence, accuracy, color=colour)
-    axes.set(xlabel="confidence (a larger dot holds more examples)", ylabel="accuracy")
-    axes.set_title("Above the diagonal is too unsure, and below too sure", fontsize=10)
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    out.write(PLOT, png(figure))
+    each = {(title, _COLOURS[name]): predictions[name] for name, title in names.items()}
+    out.write(PLOT, png(reliability_plot(each, labels)))
     return results

@@ -1,1 +1,1 @@
-"""Regression on users' own tables."""
+"""Regression and classification on users' own tables."""

@@ -1,15 +1,18 @@
 """From columns of text to numbers, with an error wherever that would take a guess."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..common.cells import Number, as_number, folded, is_missing, shown
+from ..common.classes import class_codes
 from ..common.errors import UsageError
-from .reading import Column, Sheet
+from ..common.sheets import Column, Sheet
 
 LEAST_ROWS, MOST_INPUTS, MOST_CATEGORIES, MOST_VALUES = 10, 500, 100, 10_000_000
 _LARGEST = 1e100  # Its square must fit in float64.
@@ -21,7 +24,7 @@ _OR_IGNORE = "or leave the column out with --ignore."
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """A column of numbers in one unit, or of categories."""
+    """A column of numbers in one unit, or of categories, among which "" is the missing one."""
 
     name: str
     unit: str = ""
@@ -33,32 +36,76 @@ class Feature:
 
     def listed(self) -> str:
         more = f" and {len(self.categories) - 10} more" if self.categories[10:] else ""
-        return ", ".join(map(shown, self.categories[:10])) + more
+        return ", ".join(shown(n) if n else "(missing)" for n in self.categories[:10]) + more
 
-    def encode(self, column: Column, mark: str) -> Tensor:
-        """In float64, shaped (rows, width)."""
+    def read(self, column: Column, mark: str) -> Tensor:
+        """Its numbers, or the indices of its categories, in float64 with NaN for the missing."""
         if not self.categories:
-            return _values(column, mark, self.unit).unsqueeze(1)
-        exact = {name: code for code, name in enumerate(self.categories)}
+            return _values(column, mark, self.unit)
+        exact = {name: float(code) for code, name in enumerate(self.categories) if name}
         loose = {folded(name): code for name, code in exact.items()}
         loose = loose if len(loose) == len(exact) else {}  # Here case tells categories apart.
-        found = [exact.get(cell, loose.get(folded(cell), -1)) for cell in column.cells]
-        if -1 in found:
-            cell = shown(column.cells[index := found.index(-1)])
-            raise column.error(
-                index, f"{cell} is not among the categories. Use one of {self.listed()}."
+        found = [exact.get(cell, loose.get(folded(cell), math.nan)) for cell in column.cells]
+        for index, (cell, code) in enumerate(zip(column.cells, found, strict=True)):
+            if math.isnan(code) and not is_missing(cell):
+                raise column.error(
+                    index, f"{shown(cell)} is not among the categories. Use one of {self.listed()}."
+                )
+        return torch.tensor(found, dtype=torch.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    features: list[Feature]
+    #: Shaped (row, feature), as ``Feature.read`` gives them.
+    values: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Inputs":
+        return Inputs(self.features, self.values[rows])
+
+    def frame(self) -> Any:
+        """For the estimators."""
+        import pandas as pd
+
+        columns = {}
+        for feature, own in zip(self.features, self.values.T, strict=True):
+            codes = own.nan_to_num(-1).long().numpy()
+            is_text = bool(feature.categories)
+            columns[feature.name] = (
+                pd.Categorical.from_codes(codes, feature.categories) if is_text else own.numpy()
             )
-        one_hot = torch.eye(len(self.categories), dtype=torch.float64)[found]
-        return one_hot[:, -self.width :]
+        return pd.DataFrame(columns)
+
+    def spread(self) -> Tensor:
+        """With a column for each category, or one for two. A missing number stays NaN."""
+        parts = []
+        for feature, own in zip(self.features, self.values.T[..., None], strict=True):
+            if feature.categories:
+                codes = own.nan_to_num(0) if "" in feature.categories else own
+                one_hot = (codes == torch.arange(len(feature.categories))).double()
+                parts.append(one_hot.masked_fill(codes.isnan(), math.nan)[:, -feature.width :])
+            else:
+                parts.append(own)
+        return torch.cat(parts, 1)
+
+    def notes_of_missing(self, sheet: Sheet) -> list[str]:
+        counts = zip(self.features, self.values.isnan().sum(0).tolist(), strict=True)
+        return [
+            f"Column {shown(feature.name)} of {sheet.path} lacks {count:,} of its {len(sheet):,} "
+            f"values, {'taken as one more category' if feature.categories else 'imputed'}."
+            for feature, count in counts
+            if count
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    x: Tensor
+    inputs: Inputs
+    #: Numbers, or indices into the classes.
     y: Tensor
     target: str
-    features: list[Feature]
-    #: All that was left out or recoded, for the user to see.
+    classes: list[str]
+    #: All that was left out, recoded or imputed, for the user to see.
     notes: list[str]
 
 
@@ -69,6 +116,7 @@ def as_table(
     ignore: Sequence[str] = (),
     categories: Sequence[str] = (),
     decimal: str | None = None,
+    has_classes: bool = False,
 ) -> Table:
     """The arguments are the recipe's flags. The target is by default the last column in use."""
     if len(sheet) < LEAST_ROWS:
@@ -80,18 +128,17 @@ def as_table(
     _check_size(sheet, sum(feature.width for feature in features))
 
     numeric = [c for c, feature in zip(columns, features, strict=True) if not feature.categories]
-    mark = decimal or decimal_mark([*numeric, goal], sheet.separator)
-    if (first := as_number(goal.cells[0])) is None and not is_missing(goal.cells[0]):
+    mark = _decimal_mark(sheet, numeric if has_classes else [*numeric, goal], decimal)
+    _refuse_missing(goal, only_empty=goal.name in as_text and has_classes)
+    y, classes = class_codes(goal.cells, sheet.path) if has_classes else (_targets(goal, mark), [])
+    if len(classes) > MOST_CATEGORIES:
         raise goal.error(
-            0, f"{shown(goal.cells[0])} is not a number. Correct it, or give another --target."
+            0, f"its {len(classes):,} classes are over the limit of {MOST_CATEGORIES}."
         )
-    y = _values(goal, mark, first.unit if first else "")
-    if (y == y[0]).all():
-        raise goal.error(0, "every row has this value, so it is no target. Give another --target.")
 
     kept = {}
     for feature, column in zip(features, columns, strict=True):
-        if ((values := feature.encode(column, mark)) == values[0]).all():
+        if len((values := feature.read(column, mark)).nan_to_num(math.inf).unique()) == 1:
             notes.append(f"Column {shown(feature.name)} is constant, and is not used.")
             continue
         kept[feature] = values
@@ -99,18 +146,30 @@ def as_table(
             notes.append(f"Column {shown(feature.name)} has the categories {feature.listed()}.")
     if not kept:
         raise UsageError(f"{sheet.path} needs a column that varies, besides {shown(goal.name)}.")
-    return Table(torch.cat(list(kept.values()), 1), y, goal.name, list(kept), notes)
+    inputs = Inputs(list(kept), torch.stack(list(kept.values()), 1))
+    return Table(inputs, y, goal.name, classes, notes + inputs.notes_of_missing(sheet))
 
 
-def new_inputs(table: Table, sheet: Sheet, decimal: str | None = None) -> tuple[Tensor, str]:
-    """Other rows of the table's inputs, found by name, and the decimal mark that they have."""
-    _check_size(sheet, table.x.shape[1])
-    pairs = [(f, sheet.column(f.name, "to predict from")) for f in table.features]
-    mark = decimal or decimal_mark([c for f, c in pairs if not f.categories], sheet.separator)
-    return torch.cat([feature.encode(column, mark) for feature, column in pairs], 1), mark
+def new_inputs(
+    features: list[Feature], sheet: Sheet, decimal: str | None = None
+) -> tuple[Inputs, str]:
+    """Other rows of a table's inputs, found by name, and the decimal mark that they have."""
+    _check_size(sheet, sum(feature.width for feature in features))
+    pairs = [(f, sheet.column(f.name, "to predict from")) for f in features]
+    mark = _decimal_mark(sheet, [c for f, c in pairs if not f.categories], decimal)
+    return Inputs(features, torch.stack([f.read(column, mark) for f, column in pairs], 1)), mark
 
 
-def decimal_mark(columns: list[Column], separator: str) -> str:
+def _decimal_mark(sheet: Sheet, columns: list[Column], given: str | None) -> str:
+    if (mark := given or _mark_shown_by(columns, sheet.separator)) == "," and sheet.is_typed:
+        raise UsageError(
+            f"{sheet.path} stores numbers as such, so none can have a decimal comma. Convert any "
+            "that are text to numbers, and leave out --decimal."
+        )
+    return mark
+
+
+def _mark_shown_by(columns: list[Column], separator: str) -> str:
     """One for the whole file: 1,5 anywhere settles what 1,234 means."""
     proofs: dict[str, tuple[Column, int]] = {}
     doubt = None
@@ -171,25 +230,24 @@ def _check_size(sheet: Sheet, inputs: int) -> None:
 
 def _feature(column: Column, is_text: bool) -> Feature:
     """``is_text`` is the user's word that the cells are categories, whatever they look like."""
+    known = [i for i, cell in enumerate(column.cells) if cell and (is_text or not is_missing(cell))]
+    has_missing = len(known) < len(column.cells)
+    cells, rows = [column.cells[i] for i in known], [column.rows[i] for i in known]
+    column = dataclasses.replace(column, cells=cells, rows=rows)
     firsts: dict[str, int] = {}
     for index, cell in enumerate(column.cells):
         firsts.setdefault(cell, index)
-    if len(firsts) == 1 and column.cells[0]:  # Constant, so what it means does not matter.
-        return Feature(column.name, categories=tuple(firsts))
-    for cell, index in firsts.items():
-        if not cell or (is_missing(cell) and not is_text):
-            raise _missing(column, index)
-    if not is_text:
+    if len(firsts) + has_missing > 1 and not is_text:  # What a constant means does not matter.
         numbers = list(map(as_number, column.cells))
         if all(numbers) and numbers[0]:
             return Feature(column.name, numbers[0].unit)
         _check_categories(column, firsts, numbers)
-    if len(firsts) > MOST_CATEGORIES:
+    if len(firsts) + has_missing > MOST_CATEGORIES:
         raise column.error(
-            list(firsts.values())[MOST_CATEGORIES],
+            list(firsts.values())[MOST_CATEGORIES - has_missing],
             f"this is over the limit of {MOST_CATEGORIES} categories. Merge some, {_OR_IGNORE}",
         )
-    return Feature(column.name, categories=tuple(sorted(firsts, key=folded)))
+    return Feature(column.name, categories=(*[""] * has_missing, *sorted(firsts, key=folded)))
 
 
 def _check_categories(column: Column, firsts: dict[str, int], numbers: list[Number | None]) -> None:
@@ -202,7 +260,7 @@ def _check_categories(column: Column, firsts: dict[str, int], numbers: list[Numb
     if all(map(_DATE_OR_MEASURE.fullmatch, firsts)):
         kind = "looks like a date, a time or a measure"
         raise column.error(0, f"{shown(column.cells[0])} {kind}. Write plain numbers, {fix}")
-    if 2 * len(firsts) > len(column.cells):
+    if 2 * len(firsts) > max(2, len(column.cells)):
         raise column.error(
             0,
             f"{shown(column.cells[0])} is one of {len(firsts):,} different texts, like names or "
@@ -223,7 +281,8 @@ def _values(column: Column, mark: str, unit: str) -> Tensor:
     for index, cell in enumerate(column.cells):
         number = as_number(cell)
         if number is None and is_missing(cell):
-            raise _missing(column, index)
+            values.append(math.nan)
+            continue
         if number is None or mark not in number.values:
             problem = f"is not a number with a decimal {_MARKS[mark]}. Correct it"
         elif number.unit != unit:
@@ -237,11 +296,30 @@ def _values(column: Column, mark: str, unit: str) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
-def _missing(column: Column, index: int) -> UsageError:
-    cell, others = column.cells[index], sum(map(is_missing, column.cells)) - 1
-    return column.error(
-        index,
-        f"the value is missing{f' ({shown(cell)})' if cell else ''}"
-        f"{f', and so are {others:,} more in this column' if others else ''}. Fill it in, delete "
-        f"the row, {_OR_IGNORE}",
-    )
+def _targets(column: Column, mark: str) -> Tensor:
+    if (first := as_number(column.cells[0])) is None:
+        raise column.error(
+            0,
+            f"{shown(column.cells[0])} is not a number. Correct it, give another --target, or use "
+            "torch-bayes classification.",
+        )
+    if ((y := _values(column, mark, first.unit)) == y[0]).all():
+        raise column.error(
+            0, "every row has this value, so it is no target. Give another --target."
+        )
+    return y
+
+
+def _refuse_missing(target: Column, *, only_empty: bool) -> None:
+    gaps = [
+        i
+        for i, cell in enumerate(target.cells)
+        if not cell or (not only_empty and is_missing(cell))
+    ]
+    if gaps:
+        cell, others = target.cells[gaps[0]], len(gaps) - 1
+        raise target.error(
+            gaps[0],
+            f"the target is missing{f' ({shown(cell)})' if cell else ''}"
+            f"{f', and so are {others:,} more' if others else ''}. Fill it in, or delete the row.",
+        )

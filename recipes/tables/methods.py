@@ -1,4 +1,4 @@
-"""The seven methods. Each takes scaled training rows, and gives something that can predict."""
+"""The methods of regression besides ``auto``. From scaled training rows, each gives a predictor."""
 
 import dataclasses
 import functools

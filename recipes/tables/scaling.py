@@ -14,7 +14,8 @@ class Scaling:
     """Learnt from training rows alone. The target is standardised; inputs are also evened out.
 
     An input becomes its rank plus a share of its value. The rank spreads a skewed column over the
-    units' range, and the value keeps a row that is far from the data far from them.
+    units' range, and the value keeps a row that is far from the data far from them. A missing value
+    becomes the median.
     """
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
@@ -28,12 +29,11 @@ class Scaling:
     def targets(self, y: Tensor) -> Tensor:
         return ((y - self.centre) / self.unit).float().unsqueeze(1)
 
-    def in_own_units(self, targets: Tensor) -> Tensor:
-        return self.centre + self.unit * targets.double()
-
 
 class _Column:
     def __init__(self, values: np.ndarray) -> None:
+        values = np.zeros(1) if np.isnan(values).all() else values[~np.isnan(values)]
+        self.median = np.median(values)
         self.levels, places, counts = np.unique(values, return_inverse=True, return_counts=True)
         ranks = counts.cumsum() - counts / 2
         if len(self.levels) == 1:  # These rows say nothing of it, so it becomes zero.
@@ -44,7 +44,7 @@ class _Column:
         self.centre, self.unit = blend.mean(), blend.std()
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return (self._blend(values) - self.centre) / self.unit
+        return (self._blend(np.nan_to_num(values, nan=self.median)) - self.centre) / self.unit
 
     def _blend(self, values: np.ndarray) -> np.ndarray:
         return np.interp(values, self.levels, self.ranks) + self.slope * values

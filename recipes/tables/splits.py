@@ -8,16 +8,32 @@ from torch import Tensor
 
 from ..common.cells import shown
 from ..common.errors import UsageError
-from .reading import read_text
+from ..common.formats import read_text
 
 INDICES = "test_indices.csv"
-_LEAST_TRAINING_ROWS = 5
+_LEAST_TRAINING_ROWS, _LEAST_OF_A_CLASS = 5, 2
 
 
-def seeded_splits(rows: int, count: int, seed: int) -> list[Tensor]:
+def seeded_splits(rows: int, count: int, seed: int, labels: Tensor | None) -> list[Tensor]:
     """A tenth of the rows each. A larger count begins with the same splits."""
-    generator = torch.Generator().manual_seed(seed)
-    return [torch.randperm(rows, generator=generator)[: round(rows / 10)] for _ in range(count)]
+    generator, splits = torch.Generator().manual_seed(seed), []
+    for _ in range(count):
+        order = torch.randperm(rows, generator=generator)
+        if labels is not None:
+            kept = [order[labels[order] == own][-_LEAST_OF_A_CLASS:] for own in labels.unique()]
+            order = order[~torch.isin(order, torch.cat(kept))]
+        splits.append(order[: round(rows / 10)])
+    return splits
+
+
+def check_classes(path: Path, splits: list[Tensor], labels: Tensor, classes: list[str]) -> None:
+    for number, test in enumerate(splits, 1):
+        left = labels.bincount() - labels[test].bincount(minlength=len(classes))
+        if left.min() < _LEAST_OF_A_CLASS:
+            raise UsageError(
+                f"Split {number} of {path} leaves {left.min()} rows of the class "
+                f"{shown(classes[left.argmin()])} to train on. Leave {_LEAST_OF_A_CLASS} at least."
+            )
 
 
 def read_splits(path: Path, rows: int) -> list[Tensor]:

@@ -12,7 +12,6 @@ import torch_bayes as tb
 from support import assert_same_bits
 
 QUICK = {"effort": 0.01, "seed": 0, "verbose": False, "verdict": False}
-pytestmark = pytest.mark.filterwarnings("ignore:.*has not settled")
 
 
 @pytest.mark.chaotic

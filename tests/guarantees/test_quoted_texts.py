@@ -1,12 +1,12 @@
-"""Both readers of tables: stray quotes are loud, and right ones are read at any length."""
+"""Whole tables and named columns: stray quotes are loud, and right ones are read at any length."""
 
 import csv
 import io
 
 import pytest
 
+from torch_bayes.recipes.common.sheets import read_sheet
 from torch_bayes.recipes.finetune.data import read_texts
-from torch_bayes.recipes.tables.reading import read_sheet
 
 READERS = {
     "regression": lambda path: read_sheet(path).column("text", "").cells,

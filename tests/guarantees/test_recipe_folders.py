@@ -20,7 +20,7 @@ from torch_bayes.recipes.common.output import CHECKPOINT, RESULTS, OutputFolder
 from torch_bayes.recipes.finetune import recipe as finetune
 from torch_bayes.recipes.mnist.data import download, read_folder
 from torch_bayes.recipes.papers import cubic
-from torch_bayes.recipes.tables import recipe as regression
+from torch_bayes.recipes.tables import comparing, regression
 
 QUICK = ("--methods", "sgd", "--effort", 0.001, "--splits", 1)
 REFUSAL = "Another run is writing to {}. Let it finish, or give another --out."
@@ -33,15 +33,15 @@ def stop(*_):
     sys.stdin.read()
 
 pathlib.Path.replace = stop
-cli.regression.Fits.trial = lambda *_: {}
+cli.regression.Regressions.trial = lambda *_: {}
 cli.main(sys.argv[1:])
 """
 
 
 @pytest.fixture(autouse=True)
 def _no_plot(monkeypatch):
-    monkeypatch.setattr(regression.report, "intervals_plot", lambda *_: None)
-    monkeypatch.setattr(regression, "png", lambda _: b"plot")
+    monkeypatch.setattr(regression.Regressions, "plot", lambda *_: None)
+    monkeypatch.setattr(comparing, "png", lambda _: b"plot")
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_a_second_run_is_refused_before_it_touches_anything(recipe, out, capsys,
 
 
 def test_of_two_runs_that_start_on_a_new_folder_one_is_refused(out, table, monkeypatch, capsys):
-    rival, read_sheet = filelock.FileLock(out / ".run.lock"), regression.read_sheet
+    rival, read_sheet = filelock.FileLock(out / ".run.lock"), comparing.read_sheet
 
     def read_while_the_rival_starts(path):
         out.mkdir()
@@ -116,7 +116,7 @@ def test_of_two_runs_that_start_on_a_new_folder_one_is_refused(out, table, monke
         (out / CHECKPOINT).write_text("the rival's")
         return read_sheet(path)
 
-    monkeypatch.setattr(regression, "read_sheet", read_while_the_rival_starts)
+    monkeypatch.setattr(comparing, "read_sheet", read_while_the_rival_starts)
     assert run("regression", out, table, *QUICK, "--resume") == 1
     rival.release()
     assert REFUSAL.format(out) in capsys.readouterr().err
@@ -194,7 +194,7 @@ def test_outputs_agree_wherever_a_resumed_run_ends(renames_before_the_end, out, 
 
     more = (table, *QUICK, "--splits", 2, "--resume")
     with monkeypatch.context() as patch:
-        patch.setattr(regression, "png", lambda _: b"another plot")
+        patch.setattr(comparing, "png", lambda _: b"another plot")
         for name in ("rename", "replace"):
             patch.setattr(Path, name, or_end(getattr(Path, name)))
         assert run("regression", out, *more) == (0 if renames_before_the_end == 6 else 130)
@@ -202,7 +202,7 @@ def test_outputs_agree_wherever_a_resumed_run_ends(renames_before_the_end, out, 
     assert len({content == first[name] for name, content in now.items()}) <= 1
 
     assert run("regression", out, *more) == 0
-    assert outputs(out) == {CHECKPOINT, RESULTS, regression.PLOT}
+    assert outputs(out) == {CHECKPOINT, RESULTS, "intervals.png"}
     assert json.loads((out / RESULTS).read_text())["settings"]["splits"] == 2
     for name, content in first.items():
         assert content in [path.read_bytes() for path in out.glob(f"earlier-*/{name}")]

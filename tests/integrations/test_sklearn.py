@@ -12,7 +12,7 @@ from torch_bayes.integrations.sklearn import BayesianClassifier, BayesianRegress
 from torch_bayes.integrations.sklearn.columns import Columns
 
 QUICK = {"hidden_layer_sizes": (8,), "effort": 0.01, "random_state": 0}
-pytestmark = [pytest.mark.chaotic, pytest.mark.filterwarnings("ignore:.*has not settled")]
+pytestmark = pytest.mark.chaotic
 
 
 def houses(rows, seed):

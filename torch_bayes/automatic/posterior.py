@@ -24,7 +24,6 @@ from ..samples import Samples
 from ..storage.files import PathLike
 from .posterior_choice import choose, with_unknown_noise
 
-_GIBBS_EVERY = 200  # A Gibbs step runs in Python, and takes as long as some tens of fused steps.
 _ROWS_TO_LOOK_AT, _MOST_JOINED = 256, 200_000
 _UNSCALED = 30.0
 
@@ -87,25 +86,17 @@ def fit_posterior(
     if plan.batch_size is None:
         model, data = replica(model).eval(), whole  # Dropout would make the loss random.
         has_scales = any(param.ndim > 1 and param.requires_grad for param in model.parameters())
-        options |= {"gibbs": Gibbs, "gibbs_every": _GIBBS_EVERY} if has_scales else {}
+        options |= {"gibbs": Gibbs, "gibbs_every": plan.pace.gibbs_every} if has_scales else {}
         options["init"] = "reset" if _can_reset(model) else "model"
     sampler = functools.partial(plan.sampler, model=model, num_data=num_data)
     if verbose:
         say(f"fit_posterior chose {plan.described()}.")
-    samples = sample(
-        model,
-        likelihood,
-        data,
-        sampler=sampler,
-        steps=plan.steps,
-        every=plan.every,
-        chains=plan.chains,
-        seed=seed,
-        directory=directory,
-        progress=None if verbose else False,
-        forward=forward,
-        **options,
-    )
+    options |= {"steps": plan.steps, "every": plan.every, "chains": plan.chains, "seed": seed}
+    options |= {"directory": directory, "progress": None if verbose else False, "forward": forward}
+    with warnings.catch_warnings():
+        # Its advice is about settings that the caller does not have. The verdict judges the draws.
+        warnings.filterwarnings("ignore", "Chain .* has not settled")
+        samples = sample(model, likelihood, data, sampler=sampler, **options)
     is_whole = bool(len(samples)) and max(filter(None, samples.steps)) == plan.steps
     if verdict and is_whole and importlib.util.find_spec("arviz"):
         samples.verdict = diagnose(samples, data, sampler=sampler, batch_size=plan.batch_size)

@@ -17,11 +17,23 @@ from ..samplers import MCLMC, AdamSGHMC, Sampler
 _FUSED, _IN_TORCH = (4.5e-11, 6e-6), (1e-10, 3e-4)
 _SECONDS = 36.0  # Of all the chains together, at an effort of 1.
 _MOST_SECONDS = 1500.0  # Past this, even the fewest steps on all the data take too long.
-_STEPS, _LEAST_IN_TORCH = (16_000, 100_000), 4000  # Of each chain.
-_CHAINS, _DRAWS, _WARMUP = 4, 250, 0.15
-_TIGHT, _LOOSE = 5e-4, 5e-3
+_CHAINS, _DRAWS, _LEAST_IN_TORCH = 4, 250, 4000
 _GAIN, _SHAPE = 1.5, 2.0  # A weight's sd is about gain/√inputs, under a Gamma of that shape.
 _BATCH, _EPOCHS, _LEAST_MINIBATCHES, _MINIBATCH_DRAWS = 128, 20, 3000, 30
+
+
+class _Pace(NamedTuple):
+    #: Of each chain.
+    least_steps: int
+    most_steps: int
+    warmup_share: float
+    energy_variance: float
+    #: A Gibbs step runs in Python, and takes as long as some tens of fused steps.
+    gibbs_every: int
+
+
+# A deeper network's chains stay in different modes anyway, and go on improving for a long time.
+_SHALLOW, _DEEP = _Pace(16_000, 100_000, 0.15, 5e-4, 200), _Pace(12_000, 25_000, 0.35, 5e-3, 500)
 
 
 class PosteriorPlan(NamedTuple):
@@ -31,7 +43,7 @@ class PosteriorPlan(NamedTuple):
     every: int
     #: None for all the rows.
     batch_size: int | None
-    energy_variance: float = _TIGHT
+    pace: _Pace = _SHALLOW
 
     @property
     def steps(self) -> int:
@@ -45,15 +57,16 @@ class PosteriorPlan(NamedTuple):
         if of_likelihood := [param for param in params if param not in own]:
             groups.append({"name": "likelihood", "params": of_likelihood, "weight_decay": 0.0})
         settings = {"num_data": num_data, "warmup": self.warmup}
-        return MCLMC(groups, 0.01, energy_variance=self.energy_variance, **settings)  # type: ignore[arg-type]
+        return MCLMC(groups, 0.01, energy_variance=self.pace.energy_variance, **settings)  # type: ignore[arg-type]
 
     def described(self) -> str:
         run = f"{self.steps:,} steps, of which {self.warmup:,} warm up, and {self.draws} draws"
         if self.batch_size is not None:
             return f"AdamSGHMC at temperature 0.01, on minibatches of {self.batch_size}: {run}"
         return (
-            f"MCLMC on all the rows, with energy_variance={self.energy_variance:g}, and Gibbs "
-            f"steps for the scale of each layer and input. Each of {self.chains} chains takes {run}"
+            f"MCLMC on all the rows, with energy_variance={self.pace.energy_variance:g}, and "
+            f"Gibbs steps for the scale of each layer and input. Each of {self.chains} chains "
+            f"takes {run}"
         )
 
 
@@ -75,7 +88,9 @@ def choose(
     )
     rate, overhead = _FUSED if is_dense else _IN_TORCH
     step = 2 * _CHAINS * (rate * counter.get_total_flops() * examples / first.size() + overhead)
-    least = _STEPS[0] if is_dense else _LEAST_IN_TORCH
+    layers = sum(param.ndim > 1 and param.requires_grad for param in model.parameters())
+    pace = _SHALLOW if layers <= 2 else _DEEP
+    least = pace.least_steps if is_dense else _LEAST_IN_TORCH
     keeps_statistics = any(
         getattr(m, "track_running_stats", False) and m.training for m in model.modules()
     )
@@ -85,13 +100,11 @@ def choose(
         every = math.ceil(steps / 2 / _MINIBATCH_DRAWS)
         return PosteriorPlan(1, every * _MINIBATCH_DRAWS, _MINIBATCH_DRAWS, every, _BATCH)
 
-    steps = effort * min(max(_SECONDS / step, least), _STEPS[1])
+    steps = effort * min(max(_SECONDS / step, least), pace.most_steps)
     draws = min(_DRAWS, max(25, int(steps / 40)))
-    every = math.ceil((1 - _WARMUP) * steps / draws)
-    warmup = every * math.ceil(max(200, _WARMUP * steps) / every)
-    # A deeper network's chains stay in different modes anyway, and longer steps serve it better.
-    is_shallow = sum(param.ndim > 1 and param.requires_grad for param in model.parameters()) <= 2
-    return PosteriorPlan(_CHAINS, warmup, draws, every, None, _TIGHT if is_shallow else _LOOSE)
+    every = math.ceil((1 - pace.warmup_share) * steps / draws)
+    warmup = every * math.ceil(max(200, pace.warmup_share * steps) / every)
+    return PosteriorPlan(_CHAINS, warmup, draws, every, None, pace)
 
 
 def with_unknown_noise(likelihood: Likelihood, targets: Any) -> Likelihood:

@@ -146,6 +146,7 @@ def read(tmp_path, content):
     [
         ("text,label\n", '"a, ""b""\nc",1\nNA,0\n'),
         ("\ufeffReviews\r\n\r\nid;Label;Text\r\n", '7;1;"a, ""b""\r\nc"\r\n;;\r\n8; 0 ;NA\r\n'),
+        ('"A" title\ntext,,x,label,x\n', '"a, ""b""\nc",?,,1\nNA,,,0,\nText,,x,label,x\n'),
         ("text\tlabel\n", '"a, ""b""\nc"\t1\nNA\t0\n'),
         ("", '{"text": "a, \\"b\\"\\nc", "label": 1}\n{"label": 0, "text": "NA"}\n'),
     ],
@@ -157,18 +158,18 @@ def test_each_form_of_table_gives_the_same_examples(header, rows, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text,label\na,1\nb, c,0\n", "line 3.*3 cells"),
-        ('text,label\n"a,1\nb,0\n', "Cannot read line"),
-        ("text,label\na,\n", "Line 2.*no 'label'"),
+        ("text,label\na,1\nb, c,0\n", "row 3, column 3: '0' has no name"),
+        ('text,label\n"a,1\nb,0\n', "row 2: a quote"),
+        ("text,label\na,\n", "row 2, column 'label': this is empty"),
         ("text,label\na,Yes\nb,yes\n", "'Yes' and 'yes'"),
         ("text,label\na,1\n", "two classes"),
-        ("text,label\n" + 3 * "a,1\nb,0\nc,#N/A\n", "Line 4.*missing value"),
-        (3 * '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}\n', "Line 2.*missing value"),
+        ("text,label\n" + 3 * "a,1\nb,0\nc,#N/A\n", "row 4.*missing value"),
+        (3 * '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}\n', "row 2.*missing value"),
         (3 * '{"text": "a", "label": [1]}\n{"text": "b", "label": [0, 1]}\n', "not several"),
         ('[\n  {"text": "a", "label": 1}\n]', "JSON array"),
         ("text,label\na,0.31\nb,0.7\n", "labels are classes"),
-        ('{"text": "a", "label": 1}\n[1]\n', "Line 2.*not a JSON object"),
-        ("text,label\ncafé,1\n".encode("cp1252"), "not UTF-8"),
+        ('{"text": "a", "label": 1}\n[1]\n', "row 2.*not a JSON object"),
+        ("text,label\n、,1\n".encode("shift_jis"), "is not text in UTF-8"),
         ("", "no header"),
     ],
 )

@@ -10,10 +10,9 @@ import torch
 
 from support import run_recipe
 from torch_bayes.recipes import cli
-from torch_bayes.recipes.tables import methods
-from torch_bayes.recipes.tables import recipe as regression
-from torch_bayes.recipes.tables.methods import METHODS
+from torch_bayes.recipes.tables import comparing, methods, regression
 
+METHODS = regression.Regressions.methods
 UCI = Path(os.environ.get("TORCH_BAYES_DATA", "")) / "uci"
 SCORES = ("rmse", "log_likelihood", "coverage")
 NOISE = 20.0
@@ -43,8 +42,8 @@ def table(tmp_path):
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing takes longer than a quick fit."""
-    monkeypatch.setattr(regression.report, "intervals_plot", lambda *_: None)
-    monkeypatch.setattr(regression, "png", lambda _: b".PNG")
+    monkeypatch.setattr(regression.Regressions, "plot", lambda *_: None)
+    monkeypatch.setattr(comparing, "png", lambda _: b".PNG")
 
 
 def refusal(capsys, *flags):
@@ -180,10 +179,12 @@ def test_a_resumed_run_repeats_no_fit_and_equals_a_whole_one(
 
 
 def test_a_refusal_comes_before_any_fit_or_file(tmp_path, table, capsys, monkeypatch):
-    (new := tmp_path / "new.csv").write_text("size,kind\n1,flat\n,flat\n")
+    (new := tmp_path / "new.csv").write_text("size,kind\n1,flat\nx,flat\n")
     flags = (table, "--out", out := tmp_path / "out")
     assert "row 3, column 'size'" in refusal(capsys, *flags, "--predict", new)
     assert "Cannot read" in refusal(capsys, *flags, "--predict", tmp_path / "none.csv")
     monkeypatch.setitem(methods.MOST_TRAINING_ROWS, "gp", 35)
-    assert "gp takes at most 35 training rows, and this table gives 36" in refusal(capsys, *flags)
+    assert "gp takes at most 35 training rows, and this table gives 36" in refusal(
+        capsys, *flags, "--methods", "gp"
+    )
     assert not out.exists()

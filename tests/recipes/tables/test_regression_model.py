@@ -73,4 +73,4 @@ def test_scaling_forgets_units_and_keeps_far_rows_far():
     assert stats.iqr(seen[:, 0].numpy()) > 1
     assert far[0] > 3 * seen[:, 0].max()
     assert far[2] == 0
-    torch.testing.assert_close(scaling.in_own_units(scaling.targets(y))[:, 0].float(), y.float())
+    torch.testing.assert_close(scaling.centre + scaling.unit * scaling.targets(y)[:, 0], y.float())

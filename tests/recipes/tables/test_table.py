@@ -1,19 +1,23 @@
 """Tables as people save them give the clean file's numbers, or an error that says where and why."""
 
 import csv
+import datetime
 import io
 
+import openpyxl
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support import assert_same_bits
+from torch_bayes.recipes.common import formats
 from torch_bayes.recipes.common.cells import as_number
 from torch_bayes.recipes.common.errors import UsageError
-from torch_bayes.recipes.tables import columns, reading
+from torch_bayes.recipes.common.sheets import as_csv, read_sheet
+from torch_bayes.recipes.tables import columns
 from torch_bayes.recipes.tables.columns import as_table, new_inputs
-from torch_bayes.recipes.tables.reading import as_csv, read_sheet
 
 COLOURS = ["blue", "grün", "red"]
 ROWS = [["Größe", "colour", "price"]] + [
@@ -49,7 +53,29 @@ def sheet(tmp_path):
     return read
 
 
+TYPED = [ROWS[0], *([float(a), b, float(c)] for a, b, c in ROWS[1:])]
+FRAME = pd.DataFrame(TYPED[1:], columns=TYPED[0])
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for rows in sheets:
+        own = book.create_sheet()
+        for row in rows:
+            own.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
 SAVED = {
+    "a workbook": workbook(TYPED),
+    "a workbook of text": workbook(ROWS),
+    "sheets": workbook([], [["Prices"], [], *([None, *row] for row in TYPED)], [["notes"]]),
+    "Parquet": FRAME.to_parquet(),
+    "Parquet's types": FRAME.astype({"colour": "category", "price": "float32"}).to_parquet(),
+    "Parquet's named index": FRAME.set_index("Größe").to_parquet(),
+    "Parquet's row numbers": FRAME.set_axis([i * i for i in range(12)]).to_parquet(),
+    "JSON Lines": FRAME.to_json(orient="records", lines=True),
     "clean": text(),
     "semicolons": text(separator=";"),
     "tabs": text(separator="\t"),
@@ -78,14 +104,15 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_table(sheet, name):
     table = as_table(sheet(SAVED[name]), " PRICE")
-    assert_same_bits((table.x, table.y), (X, Y))
-    assert [table.target, *(f.name for f in table.features)] == ["price", "Größe", "colour"]
+    assert_same_bits((table.inputs.spread(), table.y), (X, Y))
+    assert [table.target, *(f.name for f in table.inputs.features)] == ["price", "Größe", "colour"]
 
 
 @pytest.mark.parametrize(
     ("name", "note"),
     [
         ("titles", "Prices in May"),
+        ("sheets", "has 3 sheets, and only 'Sheet1' is read"),
         ("a constant", "'year' is constant"),
         ("pandas' index", "labels"),
     ],
@@ -96,9 +123,9 @@ def test_what_is_left_out_is_noted(sheet, name, note):
 
 THOUSANDS = text([["a", "b"], *([f"{i}.500", f"{i}"] for i in range(1, 13))], ";")
 REFUSED = [
-    (changed(4, 0, ""), "row 4, column 'Größe': the value is missing"),
-    ("Title\n\n" + changed(4, 2, "NaN"), "row 6, column 'price': the value is missing"),
-    (changed(4, 1, "N/A"), "row 4, column 'colour': the value is missing"),
+    ("Title\n\n" + changed(4, 2, "NaN"), "row 6, column 'price': the target is missing"),
+    (changed(3, 1, '"a\nb"').replace("1300.75", ""), "row 6, column 'price': the target is"),
+    (changed(3, 1, '"a\nb"').replace("0.5,blue", '0.5,"blue" or so'), "row 6: a quote"),
     (changed(5, 0, "1.5x"), "row 5, column 'Größe': '1.5x' is not a number"),
     (changed(5, 2, "inf"), "row 5, column 'price': 'inf' is not a number"),
     (changed(5, 2, "1e999"), "row 5, column 'price': '1e999' is past the limit"),
@@ -120,7 +147,12 @@ REFUSED = [
     (text(ROWS[:5]), "has 4 rows, and a fit needs 10"),
     (text([row[:1] for row in ROWS]), "needs a column of inputs"),
     ("", "needs a row of column names"),
-    (b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "is not a text file"),
+    (b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "damaged, or is not an .xlsx file"),
+    (b"PAR1\x15\x00", "damaged, or is not a Parquet file"),
+    (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", "is not text .* save it as .xlsx"),
+    (workbook([ROWS[0], *([a.replace(".", ","), b, 1] for a, b, _ in ROWS[1:])]), "decimal comma"),
+    (workbook([["Title"], [], *TYPED[:3], [1, "red", None], *TYPED[4:]]), "row 6, column 'price"),
+    (workbook([*TYPED[:3], [datetime.date(2024, 5, 1), "red", 1], *TYPED[4:]]), "row 4, .*2024-05"),
 ]
 
 
@@ -130,12 +162,41 @@ def test_anything_doubtful_is_refused_by_row_and_column(sheet, content, message)
         as_table(sheet(content))
 
 
+@pytest.mark.parametrize("form", ["csv", "xlsx", "parquet"])
+def test_missing_inputs_are_counted_and_kept_as_missing(sheet, form):
+    rows = [list(row) for row in TYPED]
+    rows[1][0] = rows[2][0] = rows[3][1] = None
+    frame = pd.DataFrame(rows[1:], columns=rows[0])
+    saved = {
+        "csv": frame.to_csv(na_rep="N/A"),
+        "xlsx": workbook(rows),
+        "parquet": frame.to_parquet(),
+    }
+    table = as_table(read := sheet(saved[form]))
+    assert table.inputs.frame().to_csv() == frame.iloc[:, :2].to_csv()
+    assert table.inputs.spread()[2].tolist() == [-0.5, 1, 0, 0, 0]
+    assert table.notes[-2:] == [
+        f"Column 'Größe' of {read.path} lacks 2 of its 12 values, imputed.",
+        f"Column 'colour' of {read.path} lacks 1 of its 12 values, taken as one more category.",
+    ]
+
+
+@pytest.mark.parametrize("name", ["a workbook", "Parquet"])
+@pytest.mark.parametrize("limit", ["MOST_ROWS", "MOST_COLUMNS", "_MOST_UNPACKED_BYTES"])
+def test_packed_files_have_limits_too(sheet, monkeypatch, name, limit):
+    monkeypatch.setattr(formats, limit, 2)
+    with pytest.raises(UsageError, match="limit"):
+        sheet(SAVED[name])
+
+
 def test_flags_settle_the_doubts(sheet):
-    assert as_table(sheet(THOUSANDS), decimal=".").x[0] == 1.5
-    assert as_table(sheet(THOUSANDS), decimal=",").x[0] == 1500
-    assert_same_bits(as_table(sheet(changed(4, 1, "")), ignore=["Colour"]).x, X[:, :1])
+    assert as_table(sheet(THOUSANDS), decimal=".").inputs.spread()[0] == 1.5
+    assert as_table(sheet(THOUSANDS), decimal=",").inputs.spread()[0] == 1500
+    assert_same_bits(
+        as_table(sheet(changed(4, 1, "")), ignore=["Colour"]).inputs.spread(), X[:, :1]
+    )
     table = as_table(sheet(with_column("doors", ["2", "3+", "NA"] * 4)), categories=["doors"])
-    assert_same_bits(table.x[:, :3], X[:, 1:])
+    assert_same_bits(table.inputs.spread()[:, :3], X[:, 1:])
     with pytest.raises(UsageError, match=r"no column 'cost' for --target\. It has 'Größe', 'col"):
         as_table(sheet(text()), "cost")
 
@@ -143,9 +204,9 @@ def test_flags_settle_the_doubts(sheet):
 @pytest.mark.parametrize(
     ("module", "limit", "value"),
     [
-        (reading, "MOST_BYTES", len(text().encode())),
-        (reading, "MOST_ROWS", 12),
-        (reading, "MOST_COLUMNS", 3),
+        (formats, "MOST_BYTES", len(text().encode())),
+        (formats, "MOST_ROWS", 12),
+        (formats, "MOST_COLUMNS", 3),
         (columns, "MOST_INPUTS", 4),
         (columns, "MOST_VALUES", 48),
         (columns, "MOST_CATEGORIES", 3),
@@ -153,7 +214,7 @@ def test_flags_settle_the_doubts(sheet):
 )
 def test_each_limit_admits_its_own_size_and_no_more(sheet, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
-    assert_same_bits(as_table(sheet(text())).x, X)
+    assert_same_bits(as_table(sheet(text())).inputs.spread(), X)
     monkeypatch.setattr(module, limit, value - 1)
     with pytest.raises(UsageError, match="limit"):
         as_table(sheet(text()))
@@ -161,12 +222,12 @@ def test_each_limit_admits_its_own_size_and_no_more(sheet, monkeypatch, module, 
 
 def test_new_rows_are_read_by_name_in_their_own_dialect(sheet):
     table = as_table(sheet(text()))
-    x, mark = new_inputs(table, sheet("note;Colour;größe;price\nfirst;RED;0,5;\n"))
-    assert (x.tolist(), mark) == ([[0.5, 0, 0, 1]], ",")
+    x, mark = new_inputs(table.inputs.features, sheet("note;Colour;größe;price\nfirst;RED;0,5;\n"))
+    assert (x.spread().tolist(), mark) == ([[0.5, 0, 0, 1]], ",")
     with pytest.raises(UsageError, match="row 3, column 'colour': 'pink' is not among"):
-        new_inputs(table, sheet("Größe,colour\n1,red\n2,pink\n"))
+        new_inputs(table.inputs.features, sheet("Größe,colour\n1,red\n2,pink\n"))
     with pytest.raises(UsageError, match="no column 'colour' to predict from"):
-        new_inputs(table, sheet("Größe\n1\n"))
+        new_inputs(table.inputs.features, sheet("Größe\n1\n"))
 
 
 def test_written_text_cannot_run_in_a_spreadsheet():
@@ -201,5 +262,7 @@ def test_a_damaged_file_gives_finite_numbers_or_a_message(sheet, start, length, 
     except UsageError as error:
         named = str(error)
     else:
-        named = "t.csv" if table.x.isfinite().all() and table.y.isfinite().all() else ""
+        named = (
+            "t.csv" if not table.inputs.spread().isinf().any() and table.y.isfinite().all() else ""
+        )
     assert "t.csv" in named

@@ -119,7 +119,8 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     def _relevance(self, parts: list[Array], random: np.random.RandomState) -> Array:
         """Each column's share of the squared change in the prediction, when it is shuffled."""
         rows = random.permutation(len(parts[0]))[:_ROWS_FOR_RELEVANCE]
-        few, parts = self.posterior_.subset(_DRAWS_FOR_RELEVANCE), [part[rows] for part in parts]
+        few = self.posterior_.subset(_DRAWS_FOR_RELEVANCE, seed=0)
+        parts = [part[rows] for part in parts]
 
         def predicted(shuffled: int) -> Tensor:
             own = [np.roll(part, int(i == shuffled), 0) for i, part in enumerate(parts)]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from sklearn.base import RegressorMixin
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...likelihoods import (
     Gaussian,
@@ -35,9 +36,9 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     Args:
         hidden_layer_sizes: The layers of GELU units.
         noise: Gaussian and ``"constant"``, or ``"varying"`` with the inputs; ``"auto"``, which fits
-            both and pools their draws; ``"student"``, for outliers; or for counts ``"poisson"`` or
-            the wider ``"negative_binomial"``.
-        effort: Multiplies the steps. At 1 a small table takes about 40 seconds on two cores.
+            both, and takes the means of both with the noise of the second; ``"student"``, for
+            outliers; or for counts ``"poisson"`` or the wider ``"negative_binomial"``.
+        effort: Multiplies the steps. At 1 a small table takes about 30 seconds on two cores.
         random_state: As everywhere in scikit-learn.
         verbose: Whether to say what it chose, and to show progress.
 
@@ -105,15 +106,17 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         return StudentT() if self.noise == "student" else HeteroscedasticGaussian()
 
     def _draws_for(self, x: Tensor, y: Tensor, seeds: list[int]) -> Draws:
-        parts, likelihood, count = [], self._likelihood(), y.shape[1]
-        if self.noise != "constant":
-            outputs = count * (likelihood.outputs_per_target or 1)
-            parts.append(self._sampled(x, y, likelihood, outputs, seeds[0]))
-        if self.noise in ("auto", "constant"):
-            parts.append(
-                _with_noise_as_outputs(self._sampled(x, y, Gaussian(1.0), count, seeds[1]))
-            )
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        likelihood, count = self._likelihood(), y.shape[1]
+        if self.noise == "constant":
+            return _with_noise_as_outputs(self._sampled(x, y, Gaussian(1.0), count, seeds[1]))
+        outputs = count * (likelihood.outputs_per_target or 1)
+        draws = self._sampled(x, y, likelihood, outputs, seeds[0])
+        if self.noise != "auto":
+            return draws
+        # A noise that varies can excuse the rows that are hard to fit, and a constant one cannot.
+        even = _with_noise_as_outputs(self._sampled(x, y, Gaussian(1.0), count, seeds[1]))
+        means = {name: torch.cat([draws[name], even[name]]) for name in draws}
+        return _side_by_side(means, {name: torch.cat([own, own]) for name, own in draws.items()})
 
 
 def _with_noise_as_outputs(draws: Draws) -> Draws:
@@ -123,3 +126,16 @@ def _with_noise_as_outputs(draws: Draws) -> Draws:
     draws[weight] = torch.cat([draws[weight], torch.zeros_like(draws[weight])], 1)
     draws[bias] = torch.cat([draws[bias], log_variance.to(draws[bias])], 1)
     return draws
+
+
+def _side_by_side(means: Draws, noises: Draws) -> Draws:
+    """Networks twice as wide, which give the means of the first and the noise of the second."""
+    names, joined = list(means), {}
+    for name in names:
+        first, second = means[name], noises[name]
+        if name in names[-2:]:
+            first, second = first.chunk(2, 1)[0], second.chunk(2, 1)[1]
+        if first.ndim == 3 and name != names[0]:  # Each reads its own half of the units.
+            first, second = pad(first, (0, first.shape[2])), pad(second, (second.shape[2], 0))
+        joined[name] = torch.cat([first, second], 1)
+    return joined

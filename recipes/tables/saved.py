@@ -1,0 +1,48 @@
+"""A recipe's saved model: an estimator's own file, which also says how to read a table for it."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch_bayes as tb
+
+from ..common.errors import UsageError
+from ..common.output import OutputFolder
+from .columns import Feature, Table
+
+MODEL = "model.safetensors"
+
+
+class SavedModel(NamedTuple):
+    estimator: Any
+    features: list[Feature]
+    target: str
+    classes: list[str]
+
+
+def save_model(estimator: Any, table: Table, out: OutputFolder) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        estimator.save(path := Path(folder) / MODEL)
+        about = {"features": list(map(dataclasses.astuple, table.inputs.features))}
+        about |= {"target": table.target, "classes": table.classes}  # type: ignore[dict-item]
+        tb.save_checkpoint(
+            tb.load_checkpoint(path) | {"table": about}, both := path.with_stem("both")
+        )
+        out.write(MODEL, both.read_bytes())
+
+
+def load_model(path: Path) -> SavedModel:
+    from torch_bayes.integrations.sklearn import BayesianClassifier, BayesianRegressor
+
+    fix = "torch-bayes regression and classification save one, if auto is among their --methods."
+    if not path.is_file():
+        raise UsageError(f"There is no model at {path}. {fix}")
+    try:
+        if (about := tb.load_checkpoint(path).get("table")) is None:
+            raise UsageError(f"{path} is not a model from a recipe for tables. {fix}")
+        features = [Feature(name, unit, tuple(own)) for name, unit, own in about["features"]]
+        kind = BayesianClassifier if about["classes"] else BayesianRegressor
+        return SavedModel(kind.load(path), features, about["target"], about["classes"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"Cannot open the model ({error}). {fix}") from error
