@@ -26,20 +26,21 @@ Draws = dict[str, Tensor]
 """The network's state dict, with a first axis of draws."""
 
 _DRAWS = 200  # That are kept of a fit.
-_ROWS_AT_ONCE, _ROWS_FOR_RELEVANCE, _DRAWS_FOR_RELEVANCE = 4096, 300, 16
+ROWS_AT_ONCE, _ROWS_FOR_RELEVANCE, _DRAWS_FOR_RELEVANCE = 4096, 300, 16
 
 
 class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     """A subclass has ``hidden_layer_sizes``, ``effort``, ``random_state`` and ``verbose``."""
 
-    #: The fitted attributes that a file holds as arrays.
+    #: The fitted attributes that a file holds as arrays, and as text.
     _arrays: tuple[str, ...] = ()
+    _texts: tuple[str, ...] = ()
 
     def predictive(self, X: Any) -> Prediction:
         """The whole ``tb.Prediction``. For a regression it is of the standardised targets."""
         check_is_fitted(self)
-        inputs = torch.from_numpy(np.hstack(self._inputs(self._table(X, reset=False))))
-        return self.posterior_.predict(inputs, batch_size=_ROWS_AT_ONCE)
+        parts = self._inputs(self._table(X, reset=False))
+        return self._predicted(torch.from_numpy(np.hstack(parts)))
 
     def save(self, path: PathLike) -> None:
         """Write the fitted estimator to one safetensors file, with no pickle."""
@@ -52,6 +53,7 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
         arrays = {name: getattr(self, name) for name in names if hasattr(self, name)}
         state = {"estimator": type(self).__name__, "settings": settings, "draws": self._draws}
         state["arrays"] = {name: (own.tolist(), own.dtype.str) for name, own in arrays.items()}
+        state["texts"] = {name: getattr(self, name) for name in self._texts}
         save_checkpoint(state | {"columns": self._columns.summaries}, path)
 
     @classmethod
@@ -65,6 +67,8 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
             self = cls(**state["settings"])
             for name, (values, dtype) in state["arrays"].items():
                 setattr(self, name, np.array(values, dtype))
+            for name in cls._texts:
+                setattr(self, name, state["texts"][name])
             self._columns, self.n_features_in_ = Columns(state["columns"]), len(state["columns"])
             self._adopt(state["draws"])
         return self
@@ -77,6 +81,9 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     def _likelihood(self) -> Likelihood:
         """Of the fitted network's outputs."""
         raise NotImplementedError
+
+    def _predicted(self, inputs: Tensor) -> Prediction:
+        return self._samples.predict(inputs, batch_size=ROWS_AT_ONCE)
 
     def _fit(self, given: Any, table: Array, fit_draws: Any) -> Self:
         """``fit_draws(x, seeds)`` gives the draws, for the network's inputs."""
@@ -111,15 +118,15 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
         shapes = [stack.shape for name, stack in draws.items() if name.endswith("weight")]
         # In float64 a row's prediction does not depend on the rows beside it.
         network = _network([shapes[0][2], *(shape[1] for shape in shapes)], 0).double()
-        self._draws, self.posterior_ = draws, Samples(network, self._likelihood())
+        self._draws, self._samples = draws, Samples(network, self._likelihood())
         for index in range(shapes[0][0]):
             network.load_state_dict({name: stack[index] for name, stack in draws.items()})
-            self.posterior_.add()
+            self._samples.add()
 
     def _relevance(self, parts: list[Array], random: np.random.RandomState) -> Array:
         """Each column's share of the squared change in the prediction, when it is shuffled."""
         rows = random.permutation(len(parts[0]))[:_ROWS_FOR_RELEVANCE]
-        few = self.posterior_.subset(_DRAWS_FOR_RELEVANCE, seed=0)
+        few = self._samples.subset(_DRAWS_FOR_RELEVANCE, seed=0)
         parts = [part[rows] for part in parts]
 
         def predicted(shuffled: int) -> Tensor:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from sklearn.base import RegressorMixin
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...likelihoods import (
     Gaussian,
@@ -17,7 +16,8 @@ from ...likelihoods import (
     Poisson,
     StudentT,
 )
-from .base import BayesianEstimator, Draws
+from ...prediction import Prediction
+from .base import ROWS_AT_ONCE, BayesianEstimator, Draws
 from .columns import Array
 
 _COUNTS = {"poisson": Poisson, "negative_binomial": NegativeBinomial}
@@ -36,7 +36,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     Args:
         hidden_layer_sizes: The layers of GELU units.
         noise: Gaussian and ``"constant"``, or ``"varying"`` with the inputs; ``"auto"``, which fits
-            both, and takes the means of both with the noise of the second; ``"student"``, for
+            both, and centres the second's error bars between their means; ``"student"``, for
             outliers; or for counts ``"poisson"`` or the wider ``"negative_binomial"``.
         effort: Multiplies the steps. At 1 a small table takes about 30 seconds on two cores.
         random_state: As everywhere in scikit-learn.
@@ -52,7 +52,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     Neal (1996), "Bayesian learning for neural networks".
     """
 
-    _arrays = ("centre_", "unit_")
+    _arrays, _texts = ("centre_", "unit_"), ("noise_",)
 
     def __init__(
         self,
@@ -69,10 +69,11 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     def fit(self, X: Any, y: Any) -> Self:
         if self.noise not in _NOISES:
             raise ValueError(f"noise must be one of {', '.join(_NOISES)}, not {self.noise!r}.")
+        self.noise_ = self.noise
         table, y = self._table(X, y, multi_output=True, y_numeric=True)
         y = np.asarray(y, np.float64)
         self.centre_, self.unit_ = np.asarray(y.mean(0)), np.where(y.std(0) > 0, y.std(0), 1.0)
-        if self.noise in _COUNTS:
+        if self.noise_ in _COUNTS:
             self.centre_, self.unit_ = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
         targets = torch.from_numpy((y - self.centre_) / self.unit_).float().view(len(y), -1)
         return self._fit(X, table, lambda x, seeds: self._draws_for(x, targets, seeds))
@@ -101,22 +102,29 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         return self.unit_ * values.numpy().reshape(-1, *self.unit_.shape)
 
     def _likelihood(self) -> Likelihood:
-        if self.noise in _COUNTS:
-            return _COUNTS[self.noise]()
-        return StudentT() if self.noise == "student" else HeteroscedasticGaussian()
+        if self.noise_ in _COUNTS:
+            return _COUNTS[self.noise_]()
+        return StudentT() if self.noise_ == "student" else HeteroscedasticGaussian()
 
     def _draws_for(self, x: Tensor, y: Tensor, seeds: list[int]) -> Draws:
         likelihood, count = self._likelihood(), y.shape[1]
-        if self.noise == "constant":
+        if self.noise_ == "constant":
             return _with_noise_as_outputs(self._sampled(x, y, Gaussian(1.0), count, seeds[1]))
         outputs = count * (likelihood.outputs_per_target or 1)
         draws = self._sampled(x, y, likelihood, outputs, seeds[0])
-        if self.noise != "auto":
+        if self.noise_ != "auto":
             return draws
-        # A noise that varies can excuse the rows that are hard to fit, and a constant one cannot.
         even = _with_noise_as_outputs(self._sampled(x, y, Gaussian(1.0), count, seeds[1]))
-        means = {name: torch.cat([draws[name], even[name]]) for name in draws}
-        return _side_by_side(means, {name: torch.cat([own, own]) for name, own in draws.items()})
+        return {name: torch.cat([draws[name], even[name]]) for name in draws}
+
+    def _predicted(self, inputs: Tensor) -> Prediction:
+        if self.noise_ != "auto":
+            return super()._predicted(inputs)
+        # A noise that varies can excuse the rows that are hard to fit, and a constant one cannot.
+        varying, even = self._samples.outputs(inputs, batch_size=ROWS_AT_ONCE).chunk(2)
+        shift = (even - varying).mean(0) / 2
+        shift[:, self.unit_.size :] = 0
+        return Prediction.average(map(self._likelihood().predictive, varying + shift))
 
 
 def _with_noise_as_outputs(draws: Draws) -> Draws:
@@ -126,16 +134,3 @@ def _with_noise_as_outputs(draws: Draws) -> Draws:
     draws[weight] = torch.cat([draws[weight], torch.zeros_like(draws[weight])], 1)
     draws[bias] = torch.cat([draws[bias], log_variance.to(draws[bias])], 1)
     return draws
-
-
-def _side_by_side(means: Draws, noises: Draws) -> Draws:
-    """Networks twice as wide, which give the means of the first and the noise of the second."""
-    names, joined = list(means), {}
-    for name in names:
-        first, second = means[name], noises[name]
-        if name in names[-2:]:
-            first, second = first.chunk(2, 1)[0], second.chunk(2, 1)[1]
-        if first.ndim == 3 and name != names[0]:  # Each reads its own half of the units.
-            first, second = pad(first, (0, first.shape[2])), pad(second, (second.shape[2], 0))
-        joined[name] = torch.cat([first, second], 1)
-    return joined
