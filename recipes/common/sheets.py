@@ -124,10 +124,18 @@ def _header_index(path: Path, lines: list[Row]) -> int:
         for index, (_, cells) in enumerate(lines)
         if filled[index] + (not cells[0] and filled[index] > 1) >= usual
     )
-    pairs = zip(lines[start][1], lines[min(start + 1, len(lines) - 1)][1], strict=False)
-    above_numbers = [name for name, cell in pairs if as_number(cell)]
-    if start == len(lines) - 1 or (
-        above_numbers and all(as_number(name) or is_missing(name) for name in above_numbers)
+    below = [cells for _, cells in lines[start + 1 :]]
+    own = [  # Each name, with the values under it. Row labels have none.
+        (name, [cells[place] for cells in below if cells[place:] and not is_missing(cells[place])])
+        for place, name in enumerate(lines[start][1])
+        if name or place
+    ]
+    above_numbers = [name for name, cells in own if cells and as_number(cells[0])]
+    are_values = all(name in cells or not name for name, cells in own)
+    if (
+        not below
+        or are_values
+        or (above_numbers and all(as_number(name) or is_missing(name) for name in above_numbers))
     ):
         raise UsageError(
             f"{path}, row {lines[start][0]}: this is the first row of {usual} cells, but is not a "

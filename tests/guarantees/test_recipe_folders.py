@@ -101,8 +101,9 @@ def test_a_second_run_is_refused_before_it_touches_anything(recipe, out, capsys,
     for name in (RESULTS, CHECKPOINT, f".{RESULTS}.tmp", f".{CHECKPOINT}.0123abcd.tmp"):
         (out / name).write_text("the first run's")
     before, resume = contents(out), ["--resume"] * (recipe in ("mnist", "regression"))
+    files = ["model", "new.csv"] * (recipe == "predict")
     with filelock.FileLock(out / ".run.lock"):
-        assert run(recipe, out, *resume) == 1
+        assert run(recipe, out, *files, *resume) == 1
     assert capsys.readouterr() == ("", f"torch-bayes {recipe}: error: {REFUSAL.format(out)}\n")
     assert contents(out) == before
 

@@ -9,7 +9,7 @@ from torch.distributions import InverseGamma
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..data.batches import Batch, Forward
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
 from ..predicting import predict
 from ..samplers import MCLMC, AdamSGHMC, Sampler
 
@@ -19,6 +19,8 @@ _SECONDS = 36.0  # Of all the chains together, at an effort of 1.
 _MOST_SECONDS = 1500.0  # Past this, even the fewest steps on all the data take too long.
 _CHAINS, _DRAWS, _LEAST_IN_TORCH = 4, 250, 4000
 _GAIN, _SHAPE = 1.5, 2.0  # A weight's sd is about gain/√inputs, under a Gamma of that shape.
+# Classes gain from logits that may be steep. This further gain is shared among a deep net's layers.
+_GAIN_FOR_CLASSES, _SHAPE_FOR_CLASSES = 8.0, 4.0
 _BATCH, _EPOCHS, _LEAST_MINIBATCHES, _MINIBATCH_DRAWS = 128, 20, 3000, 30
 
 
@@ -44,6 +46,8 @@ class PosteriorPlan(NamedTuple):
     #: None for all the rows.
     batch_size: int | None
     pace: _Pace = _SHALLOW
+    gain: float = _GAIN
+    shape: float = _SHAPE
 
     @property
     def steps(self) -> int:
@@ -53,7 +57,7 @@ class PosteriorPlan(NamedTuple):
         if self.batch_size is not None:  # AdamW's defaults, and the temperature that suits them.
             settings = {"weight_decay": 0.01, "temperature": 0.01}
             return AdamSGHMC(params, 1e-3, num_data=num_data, warmup=self.warmup, **settings)  # type: ignore[arg-type]
-        groups, own = _groups(model), set(model.parameters())
+        groups, own = _groups(model, self.gain, self.shape), set(model.parameters())
         if of_likelihood := [param for param in params if param not in own]:
             groups.append({"name": "likelihood", "params": of_likelihood, "weight_decay": 0.0})
         settings = {"num_data": num_data, "warmup": self.warmup}
@@ -104,7 +108,11 @@ def choose(
     draws = min(_DRAWS, max(25, int(steps / 40)))
     every = math.ceil((1 - pace.warmup_share) * steps / draws)
     warmup = every * math.ceil(max(200, pace.warmup_share * steps) / every)
-    return PosteriorPlan(_CHAINS, warmup, draws, every, None, pace)
+    plan = PosteriorPlan(_CHAINS, warmup, draws, every, None, pace)
+    if pace is _DEEP and isinstance(likelihood, Categorical | Bernoulli):
+        gain = _GAIN * _GAIN_FOR_CLASSES ** (1 / layers)
+        return plan._replace(gain=gain, shape=_SHAPE_FOR_CLASSES)
+    return plan
 
 
 def with_unknown_noise(likelihood: Likelihood, targets: Any) -> Likelihood:
@@ -121,7 +129,7 @@ def with_unknown_noise(likelihood: Likelihood, targets: Any) -> Likelihood:
     return own
 
 
-def _groups(model: nn.Module) -> list[dict[str, Any]]:
+def _groups(model: nn.Module, gain: float, shape: float) -> list[dict[str, Any]]:
     """One for each tensor. The first Linear layer has a precision for each input."""
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     first = next((m for m in model.modules() if any(True for _ in m.parameters(False))), None)
@@ -130,8 +138,8 @@ def _groups(model: nn.Module) -> list[dict[str, Any]]:
         precision: float | Tensor = 1.0
         group: dict[str, Any] = {"name": name, "params": [param], "gibbs": False}
         if param.ndim > 1:
-            precision = param[0].numel() / _GAIN**2
-            group["gibbs"] = _SHAPE, _SHAPE / precision
+            precision = param[0].numel() / gain**2
+            group["gibbs"] = shape, shape / precision
             if isinstance(first, nn.Linear) and param is first.weight:
                 precision = torch.full((param.shape[1],), precision, device=param.device)
         groups.append(group | {"prior_precision": precision})

@@ -178,6 +178,17 @@ def test_a_resumed_run_repeats_no_fit_and_equals_a_whole_one(
     assert "had another table" in refusal(capsys, *flags, "--ignore", "kind")
 
 
+def test_a_default_method_that_cannot_take_the_table_is_left_out(
+    tmp_path, table, no_plot, monkeypatch
+):
+    monkeypatch.setitem(methods.MOST_TRAINING_ROWS, "gp", 35)
+    monkeypatch.setattr(regression.Regressions, "default_methods", ("sgd", "gp"))
+    table.write_text(table.read_text() + ",flat,5000\n1,,5100\n")
+    results = run_recipe("regression", tmp_path, table, "--effort", 0.005, "--splits", 1, plots=1)
+    assert (results["settings"]["methods"], results["sgd"]["rmse"] < 200) == (["sgd"], True)
+    assert results["notes"][-1].endswith("so it is left out.")
+
+
 def test_a_refusal_comes_before_any_fit_or_file(tmp_path, table, capsys, monkeypatch):
     (new := tmp_path / "new.csv").write_text("size,kind\n1,flat\nx,flat\n")
     flags = (table, "--out", out := tmp_path / "out")

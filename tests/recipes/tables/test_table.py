@@ -139,6 +139,7 @@ REFUSED = [
     (changed(1, 1, "price"), "row 1: columns 2 and 3 are both called"),
     (text() + "1,red\n", "row 14, column 'price': the row ends"),
     (text(ROWS[1:]), "row 1: .* names every column"),
+    ("red,yes\nblue,no\n" * 9, "row 1: .* not a header"),
     (THOUSANDS, "row 2, column 'a': '1.500' may have decimals or thousands"),
     (with_column("id", [f"p{i}" for i in range(12)]), "row 2, column 'id': .*--ignore"),
     (with_column("day", ["1/2/2024", "2/2/2024"] * 6), "row 2, column 'day': .* a date"),
