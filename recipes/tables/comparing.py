@@ -18,7 +18,7 @@ from ..common.sheets import Sheet, read_sheet
 from . import report
 from .columns import Table, as_table, new_inputs
 from .fits import AUTO, Fits, Trial
-from .saved import MODEL, save_model
+from .saved import MODEL, model_file
 from .splits import INDICES, check_classes, read_splits, seeded_splits, training_rows
 
 PREDICTIONS = "predictions.csv"
@@ -87,7 +87,7 @@ def run(flags: dict[str, Any], kind: type[Fits], example: Callable[[], Sheet]) -
     fits = kind(table, torch.arange(rows), flags["effort"], flags["seed"])
     if AUTO in results:
         print(f"Fitting {AUTO} to all the rows, to save it for torch-bayes predict.", flush=True)
-        save_model(fits.estimator, table, out)
+        out.write(MODEL, model_file(fits.estimator, table))
     if new:
         print(f"Predicting the rows of {new.path} by {best}, fitted to all the rows.", flush=True)
         columns = kind.columns(fits.answer(best, inputs), table.classes, mark)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch_bayes as tb
 
 from ..common.errors import UsageError
-from ..common.output import OutputFolder
 from .columns import Feature, Table
 
 MODEL = "model.safetensors"
@@ -21,15 +20,14 @@ class SavedModel(NamedTuple):
     classes: list[str]
 
 
-def save_model(estimator: Any, table: Table, out: OutputFolder) -> None:
+def model_file(estimator: Any, table: Table) -> bytes:
+    features = list(map(dataclasses.astuple, table.inputs.features))
+    about = {"features": features, "target": table.target, "classes": table.classes}
     with tempfile.TemporaryDirectory() as folder:
-        estimator.save(path := Path(folder) / MODEL)
-        about = {"features": list(map(dataclasses.astuple, table.inputs.features))}
-        about |= {"target": table.target, "classes": table.classes}  # type: ignore[dict-item]
-        tb.save_checkpoint(
-            tb.load_checkpoint(path) | {"table": about}, both := path.with_stem("both")
-        )
-        out.write(MODEL, both.read_bytes())
+        own, both = Path(folder, "own"), Path(folder, "both")
+        estimator.save(own)
+        tb.save_checkpoint(tb.load_checkpoint(own) | {"table": about}, both)
+        return both.read_bytes()
 
 
 def load_model(path: Path) -> SavedModel:

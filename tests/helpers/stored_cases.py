@@ -9,6 +9,7 @@ import inspect
 import sys
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -172,7 +173,32 @@ def distiller_checkpoint(path):
     return report_on(average.predict()) | {"student": flat(student)}
 
 
+def table_model_file(has_classes, path):
+    """A recipe's model, which is an estimator's file too."""
+    import pandas as pd
+
+    from torch_bayes.integrations.sklearn import BayesianClassifier, BayesianRegressor
+    from torch_bayes.recipes.common.sheets import sheet_of
+    from torch_bayes.recipes.tables.columns import as_table, new_inputs
+    from torch_bayes.recipes.tables.saved import load_model, model_file
+
+    frame = pd.DataFrame({"size": [None, *X[1:, 0].tolist()], "kind": list("abc" * 4)})
+    sheet = sheet_of(frame.assign(y=[1, 2] * 6), path)
+    if not path.exists():
+        table = as_table(sheet, has_classes=has_classes)
+        kind = BayesianClassifier if has_classes else BayesianRegressor
+        estimator = kind((2,), effort=0.001, random_state=0).fit(table.inputs.frame(), table.y)
+        path.write_bytes(model_file(estimator, table))
+    else:
+        estimator, features, *_ = load_model(path)
+        frame = new_inputs(features, sheet)[0].frame()
+    found = estimator.predict_proba(frame) if has_classes else estimator.predict(frame, True)
+    return {"predictions": torch.tensor(np.array(found))}
+
+
 CASES = {
+    "regression_model.safetensors": functools.partial(table_model_file, False),
+    "classification_model.safetensors": functools.partial(table_model_file, True),
     "samples.safetensors": samples_file,
     "distiller.safetensors": distiller_checkpoint,
     "laplace_adjusted.safetensors": adjusted_laplace_file,
