@@ -337,3 +337,13 @@ def test_tuning_counts_its_fits_in_a_bar_on_request(capsys):
     gp.fit((x, x + 0.3 * torch.randn(10, 1)), tb.Gaussian(0.3))
     tuning = gp.optimize_hyperparameters(progress=True)
     assert int(re.findall(r"tuning: (\d+) fits", capsys.readouterr().err)[-1]) > tuning.iterations
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tuning_on_a_very_smooth_function_keeps_clear_of_rounding(seed):
+    x = 4 * torch.rand(40, 2, generator=torch.Generator().manual_seed(seed)).double() - 2
+    y = (x[:, 1] - 0.5 * x[:, 0] ** 2).square()
+    model = nn.Sequential(nn.Linear(2, 5), tb.Erf(), nn.Linear(5, 1)).double()
+    gp = limit(model).fit((x, (y - y.mean()) / y.std()), tb.Gaussian(0.1))
+    assert gp.optimize_hyperparameters(relevance=True).converged
+    assert gp.jitter == 0

@@ -12,6 +12,8 @@ from .variances import Variances
 
 _REACH = math.log(1e4)  # How far a scale may move in one call, either way.
 _NUDGE = 1e-3
+# Of the prior's sd. With less noise, the kernel's rounding would decide the evidence.
+_LEAST_NOISE = 1e-5
 _FLAT = 0.05  # In nats of evidence for a factor of e.
 
 
@@ -58,7 +60,10 @@ def tune(
         own = dict(variances)
         for (group, shape), factor in zip(shapes, factors, strict=True):
             own |= {name: variances[name] * factor.view(shape).square() for name in group}
-        return own, std * of_noise.view_as(std) if std is not None and sizes[-1] else std
+        if std is None or not sizes[-1]:
+            return own, std
+        floor = _LEAST_NOISE * problem.kernel.diagonal(problem.inputs, own).mean().sqrt()
+        return own, (std.to(floor) * of_noise.view_as(std)).hypot(floor)
 
     @torch.enable_grad()
     def loss_and_gradient(point: Any) -> tuple[float, Any]:
