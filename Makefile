@@ -1,5 +1,5 @@
-PYTHON ?= python3
-BIN := .venv/bin
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/.ready
 
 .PHONY: mnist test test-slow lint reference benchmark gpu
@@ -13,6 +13,7 @@ test: lint
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest --pretend-cuda $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -40,6 +41,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/hmc_chains.py
 	$(BIN)/python benchmarks/sgld_chains.py
 	$(BIN)/python benchmarks/infinite_speed.py
+	$(BIN)/python benchmarks/branin.py
 
 # Needs an NVIDIA GPU: the tests that otherwise skip, the timings, and MNIST's paper preset.
 JAX ?= jax[cuda13]

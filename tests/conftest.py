@@ -1,9 +1,11 @@
+import contextlib
 import functools
 import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from pretend import pretend
 
 from torch_bayes import checks, randomness
 from torch_bayes.kernels import noise
@@ -25,6 +27,25 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     text = "give the tests other random numbers; meant for -m chaotic (default: 0, their own)"
     parser.addoption("--reseed", type=int, default=0, metavar="N", help=text)
+    text = "run only the tests that need CUDA, on a pretend device"
+    parser.addoption("--pretend-cuda", action="store_true", help=text)
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_cuda(mark):
+        return mark.kwargs.get("reason") == "needs a CUDA device"
+
+    if config.getoption("pretend_cuda"):
+        items[:] = [item for item in items if any(map(needs_cuda, item.iter_markers()))]
+        items[:] = [item for item in items if not item.get_closest_marker("real_gpu")]
+        for node in {node for item in items for node in item.listchain()}:
+            node.own_markers[:] = [mark for mark in node.own_markers if not needs_cuda(mark)]
+
+
+@pytest.fixture(autouse=True)
+def _device(pytestconfig):
+    with pretend("cuda") if pytestconfig.getoption("pretend_cuda") else contextlib.nullcontext():
+        yield
 
 
 def pytest_configure(config):

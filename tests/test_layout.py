@@ -13,9 +13,9 @@ import torch_bayes as tb
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 LAYERS = """
-    checks progress randomness distributed data models storage prediction likelihoods predicting
-    kernels samples priors samplers laplace infinite comparison diagnostics compiling screening
-    running distillation automatic integrations former_names __init__
+    checks devices progress randomness distributed data models storage prediction likelihoods
+    predicting kernels samples priors samplers laplace infinite comparison diagnostics compiling
+    screening running distillation automatic integrations former_names __init__
 """.split()  # noqa: SIM905
 STRANGERS = {"samplers", "laplace", "infinite"}  # None of these knows another.
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .cells import shown
+from .cells import folded, shown
 from .delimited import Row, delimited_rows, header_naming, separator_of
 from .errors import UsageError
 
@@ -28,9 +28,11 @@ class Grid(NamedTuple):
     is_typed: bool = False
     starts_with_header: bool = False
     notes: tuple[str, ...] = ()
+    #: The columns that it says hold categories.
+    categorical: tuple[str, ...] = ()
 
 
-def read_grid(path: Path, wanted: Sequence[str] = ()) -> Grid:
+def read_grid(path: Path, wanted: Sequence[str] = (), only: str | None = None) -> Grid:
     """Columns that are ``wanted`` by name hold free text, so nothing is limited or tidied."""
     content = _read(path, is_limited=not wanted)
     if content.startswith(b"PK\x03\x04"):
@@ -44,6 +46,11 @@ def read_grid(path: Path, wanted: Sequence[str] = ()) -> Grid:
         above, separator = header
         rest = text.split("\n", above)[-1]
         return Grid(list(delimited_rows(path, rest, separator, above + 1)), separator)
+    if only and folded(text.lstrip().partition("\n")[0].strip('" ')) == folded(only):
+        # Nothing separates. Commas are decimal marks if they are not in quotes, as beside ";".
+        separator = ";" if re.search(r'^[^"\n]*,', text, re.MULTILINE) else ","
+        with contextlib.closing(delimited_rows(path, text, separator)) as rows:
+            return Grid(list(itertools.islice(rows, _most_rows())), separator)
     separator = separator_of(text)
     with contextlib.closing(delimited_rows(path, text, separator)) as rows:
         filled = (row for row in rows if "".join(row[1]).strip())
@@ -90,6 +97,13 @@ def _decoded(path: Path, content: bytes, *, is_tidied: bool) -> str:
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
     text = decoded.unicode_markup or ""
     is_known = (decoded.original_encoding or "").startswith(("utf", "cp1252"))
+    # These pairs are UTF-8 read as Windows-1252, which the file fell back to for one bad byte.
+    if (
+        decoded.original_encoding == "cp1252"
+        and not is_tidied
+        and re.search("[ÃÂâ][\x80-¿€]", text)
+    ):
+        raise UsageError(f"{path} mixes UTF-8 with another encoding. Save all of it as UTF-8.")
     if not is_known or decoded.contains_replacement_characters or (is_tidied and "\0" in text):
         raise UsageError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor an .xlsx or Parquet file. "
@@ -103,7 +117,7 @@ def _tidied(text: str) -> str:
 
 
 def _workbook(path: Path, content: bytes, wanted: Sequence[str]) -> Grid:
-    """Its first sheet that is not empty."""
+    """Its first sheet that is neither hidden nor empty."""
     import pandas as pd
 
     with _opening(path, "an .xlsx file"), warnings.catch_warnings():
@@ -113,7 +127,8 @@ def _workbook(path: Path, content: bytes, wanted: Sequence[str]) -> Grid:
         with pd.ExcelFile(io.BytesIO(content), engine="openpyxl") as book:
             options = {"header": None, "dtype": object, "keep_default_na": False}
             rows = None if wanted else _most_rows()
-            for name in book.sheet_names:
+            visible = [own.title for own in book.book.worksheets if own.sheet_state == "visible"]
+            for name in visible:
                 if (frame := pd.read_excel(book, name, nrows=rows, **options)).size:
                     break
             note = f"{path} has {len(book.sheet_names)} sheets, and only {shown(name)} is read."
@@ -132,9 +147,14 @@ def _parquet(path: Path, content: bytes, wanted: Sequence[str]) -> Grid:
         size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
         _check_unpacked(path, size, about.num_rows * about.num_columns)
         frame = pd.read_parquet(io.BytesIO(content), dtype_backend="numpy_nullable")
-        frame = frame.reset_index(drop=not any(frame.index.names))
+        # Only pandas' own record says so of categories that are numbers.
+        kinds = (parquet.read_schema(io.BytesIO(content)).pandas_metadata or {}).get("columns", ())
+        categorical = tuple(own["name"] for own in kinds if own["pandas_type"] == "categorical")
+        labels = [name for name in frame.index.names if name]
+        frame = frame.reset_index(drop=not labels)
     header = [str(name) if wanted else _tidied(str(name)) for name in frame]
-    return Grid([(0, header), *_as_rows(frame, wanted)], is_typed=True, starts_with_header=True)
+    notes = tuple(f"The index {shown(name)} of {path} is read as a column." for name in labels)
+    return Grid([(0, header), *_as_rows(frame, wanted)], ",", True, True, notes, categorical)
 
 
 def _json_lines(path: Path, text: str, wanted: Sequence[str]) -> Grid:
@@ -167,10 +187,15 @@ def _json_lines(path: Path, text: str, wanted: Sequence[str]) -> Grid:
 def _as_rows(frame: Any, wanted: Sequence[str]) -> list[Row]:
     tidied = str if wanted else _tidied
     columns = (
-        ["" if gap else tidied(str(cell)) for cell, gap in zip(own, own.isna(), strict=True)]
+        ["" if gap else tidied(_as_text(cell)) for cell, gap in zip(own, own.isna(), strict=True)]
         for _, own in frame.items()
     )
     return list(enumerate(map(list, zip(*columns, strict=True)), 1))
+
+
+def _as_text(cell: Any) -> str:
+    """A gap turns a column of whole numbers into floats, which must not change their names."""
+    return str(cell) if isinstance(cell, str) else str(cell).removesuffix(".0")
 
 
 def _check_unpacked(path: Path, size: int, cells: int) -> None:

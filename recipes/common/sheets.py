@@ -23,6 +23,8 @@ class Column:
     #: Each cell's row in the file, counted from 1.
     rows: list[int]
     path: Path
+    #: Whether the file itself says that these are categories.
+    is_categorical: bool = False
 
     def error(self, index: int, problem: str) -> UsageError:
         place = f"{self.path}, row {self.rows[index]}, column {shown(self.name)}"
@@ -53,10 +55,15 @@ class Sheet:
         raise UsageError(f"{self.path} has {count} {shown(name)} {purpose}. It has {names}.")
 
 
-def read_sheet(path: Path) -> Sheet:
-    """Leaves out blank rows, blank columns, and any title above the header."""
-    grid = read_grid(path)
+def read_sheet(path: Path, only: str | None = None) -> Sheet:
+    """Leaves out blank rows, blank columns, and any title above the header.
+
+    ``only`` names the one column that is needed. If the file has no other, each line is one cell.
+    """
+    grid = read_grid(path, only=only)
     rows = _filled(grid)
+    if only and rows[1:] and {len(cells) for _, cells in rows} == {1}:
+        return _one_column(path, grid, rows[0])
     if len(rows) < 2:
         raise UsageError(f"{path} needs a row of column names, and rows of values below it.")
     start = 0 if grid.starts_with_header else _header_index(path, rows[:_ROWS_TO_JUDGE_BY])
@@ -75,7 +82,11 @@ def read_sheet(path: Path) -> Sheet:
             )
     named = [place for place, name in enumerate(names) if name or not place]
     columns = _columns(path, (header_row, names), body, named, unused=())
-    columns = [column for column in columns if column.name or any(column.cells)]
+    columns = [
+        dataclasses.replace(column, is_categorical=column.name in grid.categorical)
+        for column in columns
+        if column.name or any(column.cells)
+    ]
     return Sheet(path, columns, grid.separator, (*grid.notes, *notes), grid.is_typed)
 
 
@@ -110,6 +121,14 @@ def as_csv(rows: list[list[str]], separator: str) -> bytes:
     return file.getvalue().encode("utf-8-sig")
 
 
+def _one_column(path: Path, grid: Grid, header: Row) -> Sheet:
+    """Here an empty cell is a missing value, and not a blank row."""
+    body = {row: cells[0].strip() for row, cells in grid.rows if cells and row > header[0]}
+    check_size(path, len(body), 1)
+    column = Column(header[1][0], list(body.values()), list(body), path)
+    return Sheet(path, [column], grid.separator, grid.notes, grid.is_typed)
+
+
 def _filled(grid: Grid) -> list[Row]:
     stripped = ((row, [cell.strip() for cell in cells]) for row, cells in grid.rows)
     return [(row, cells) for row, cells in stripped if any(cells)]
@@ -124,6 +143,13 @@ def _header_index(path: Path, lines: list[Row]) -> int:
         for index, (_, cells) in enumerate(lines)
         if filled[index] + (not cells[0] and filled[index] > 1) >= usual
     )
+    # Where most rows have gaps, a title may be as full as they are, but lacks the later columns.
+    reach = [max(place for place, cell in enumerate(cells) if cell) for _, cells in lines]
+    while (
+        sum(own > reach[start] for own in reach) > len(lines) / 2
+        and max(filled[start + 1 : start + 2], default=0) > usual
+    ):
+        start += 1
     below = [cells for _, cells in lines[start + 1 :]]
     own = [  # Each name, with the values under it. Row labels have none.
         (name, [cells[place] for cells in below if cells[place:] and not is_missing(cells[place])])

@@ -177,7 +177,7 @@ class DarkKnowledge:
         )
         self.average = tb.RunningAverage(teacher, test_images, LIKELIHOOD, batch_size=_ROWS_AT_ONCE)
         self.parts: list[Any] = [self.distiller, self.average]
-        self.compile, self._since = clock.device.type == "cuda", 0.0
+        self.compile, self._since = clock.device.type == "cuda" and _compiles(clock.device), 0.0
         # A CUDA graph holds both networks' steps, and cannot be timed in parts.
         if not self.compile:
             sampler.register_step_pre_hook(lambda *_: setattr(self, "_since", clock.now()))
@@ -221,3 +221,12 @@ def _student_inputs(settings: Settings) -> Callable[[Tensor], Tensor]:
     mix = tb.MixedPairs(settings.student_noise)
     # Mixtures show where the teacher is unsure, and plain images keep the student near the data.
     return lambda images: torch.cat([images[: len(images) // 2], mix(images[len(images) // 2 :])])
+
+
+def _compiles(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(2, device=device))
+    except Exception:  # Triton or a C compiler may be missing, and each fails in its own way.
+        print("torch.compile does not work here, so the steps run eagerly, which is slower.")
+        return False
+    return True

@@ -19,9 +19,16 @@ def tuned(method: str, x: Array, y: Array, effort: float, seed: int) -> Any:
     order = np.lexsort([np.random.default_rng(seed).random(len(y)), y])
     held = [order[start::_FOLDS] for start in range(_FOLDS)]
     folds = [(np.setdiff1d(order, own), own) for own in held]
-    return (
-        _logistic(x, y, folds) if method == "logistic" else _boosting(x, y, folds, effort, seed)
-    ).fit(x, y)
+    if method == "logistic":
+        return _logistic(x, y, folds).fit(x, y)
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    # Trees take NaN, but not a column of nothing else.
+    is_empty = np.any([np.isnan(x[train]).all(0) for train, _ in folds], 0)
+    filled = FunctionTransformer(lambda rows: np.where(is_empty, 0.0, rows))
+    trees = _boosting(filled.transform(x), y, folds, effort, seed)
+    return make_pipeline(filled, trees).fit(x, y)
 
 
 def _logistic(x: Array, y: Array, folds: Folds) -> Any:

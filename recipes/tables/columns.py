@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor
 from ..common.cells import Number, as_number, folded, is_missing, shown
 from ..common.classes import class_codes
 from ..common.errors import UsageError
-from ..common.sheets import Column, Sheet
+from ..common.sheets import Column, Sheet, read_sheet
 
 LEAST_ROWS, MOST_INPUTS, MOST_CATEGORIES, MOST_VALUES = 10, 500, 100, 10_000_000
 _LARGEST = 1e100  # Its square must fit in float64.
 _MARKS = {".": "point", ",": "comma"}
-_DATE_OR_MEASURE = re.compile(r"\d+([-/.])\w+\1\d+.*|\d+:\d\d.*|[-+]?[\d.,]+ [^\d\s]+")
+_DATE_OR_MEASURE = re.compile(
+    r"\d+([-/.])\w+\1\d+.*|(-?\d+ days? \+?)?\d+:\d\d.*|[-+]?[\d.,]+ [^\d\s]+"
+)
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 _OR_IGNORE = "or leave the column out with --ignore."
 
@@ -43,9 +46,9 @@ class Feature:
         if not self.categories:
             return _values(column, mark, self.unit)
         exact = {name: float(code) for code, name in enumerate(self.categories) if name}
-        loose = {folded(name): code for name, code in exact.items()}
+        loose = {_loosely(name): code for name, code in exact.items()}
         loose = loose if len(loose) == len(exact) else {}  # Here case tells categories apart.
-        found = [exact.get(cell, loose.get(folded(cell), math.nan)) for cell in column.cells]
+        found = [exact.get(cell, loose.get(_loosely(cell), math.nan)) for cell in column.cells]
         for index, (cell, code) in enumerate(zip(column.cells, found, strict=True)):
             if math.isnan(code) and not is_missing(cell):
                 raise column.error(
@@ -124,12 +127,13 @@ def as_table(
     goal, columns, notes = _chosen_columns(sheet, target, ignore)
     _check_size(sheet, len(columns))
     as_text = {sheet.column(name, "for --categories").name for name in categories}
+    as_text |= {column.name for column in sheet.columns if column.is_categorical}
     features = [_feature(column, column.name in as_text) for column in columns]
     _check_size(sheet, sum(feature.width for feature in features))
 
     numeric = [c for c, feature in zip(columns, features, strict=True) if not feature.categories]
     mark = _decimal_mark(sheet, numeric if has_classes else [*numeric, goal], decimal)
-    _refuse_missing(goal, only_empty=goal.name in as_text and has_classes)
+    _refuse_missing(goal, only_empty=goal.name in as_text and has_classes, has_classes=has_classes)
     y, classes = class_codes(goal.cells, sheet.path) if has_classes else (_targets(goal, mark), [])
     if len(classes) > MOST_CATEGORIES:
         raise goal.error(
@@ -139,7 +143,8 @@ def as_table(
     kept = {}
     for feature, column in zip(features, columns, strict=True):
         if len((values := feature.read(column, mark)).nan_to_num(math.inf).unique()) == 1:
-            notes.append(f"Column {shown(feature.name)} is constant, and is not used.")
+            fact = "is constant" if any(column.cells) else "is empty, or has only unsaved formulas"
+            notes.append(f"Column {shown(feature.name)} {fact}, and is not used.")
             continue
         kept[feature] = values
         if feature.categories:
@@ -148,6 +153,10 @@ def as_table(
         raise UsageError(f"{sheet.path} needs a column that varies, besides {shown(goal.name)}.")
     inputs = Inputs(list(kept), torch.stack(list(kept.values()), 1))
     return Table(inputs, y, goal.name, classes, notes + inputs.notes_of_missing(sheet))
+
+
+def read_new(path: Path, features: list[Feature]) -> Sheet:
+    return read_sheet(path, only=None if features[1:] else features[0].name)
 
 
 def new_inputs(
@@ -219,6 +228,11 @@ def _chosen_columns(
     return goal, [column for column in columns if column is not goal], notes
 
 
+def _loosely(category: str) -> str:
+    """pandas writes 1.0 for 1 in a column that has a gap."""
+    return folded(category).removesuffix(".0")
+
+
 def _check_size(sheet: Sheet, inputs: int) -> None:
     if inputs > MOST_INPUTS or len(sheet) * inputs > MOST_VALUES:
         raise UsageError(
@@ -257,6 +271,13 @@ def _check_categories(column: Column, firsts: dict[str, int], numbers: list[Numb
         index = next(i for i, number in enumerate(numbers) if bool(number) != are_most)
         odd = "is not a number, as most here are" if are_most else "is a number among text"
         raise column.error(index, f"{shown(column.cells[index])} {odd}. Correct it, {fix}")
+    if (
+        all(cell[0] + cell[-1] in ("[]", "{}") for cell in firsts)
+        and column.path.suffix == ".parquet"
+    ):
+        raise column.error(
+            0, f"{shown(column.cells[0])} is several values. Give each a column, {fix}"
+        )
     if all(map(_DATE_OR_MEASURE.fullmatch, firsts)):
         kind = "looks like a date, a time or a measure"
         raise column.error(0, f"{shown(column.cells[0])} {kind}. Write plain numbers, {fix}")
@@ -310,7 +331,7 @@ def _targets(column: Column, mark: str) -> Tensor:
     return y
 
 
-def _refuse_missing(target: Column, *, only_empty: bool) -> None:
+def _refuse_missing(target: Column, *, only_empty: bool, has_classes: bool) -> None:
     gaps = [
         i
         for i, cell in enumerate(target.cells)
@@ -321,5 +342,7 @@ def _refuse_missing(target: Column, *, only_empty: bool) -> None:
         raise target.error(
             gaps[0],
             f"the target is missing{f' ({shown(cell)})' if cell else ''}"
-            f"{f', and so are {others:,} more' if others else ''}. Fill it in, or delete the row.",
+            f"{f', and so are {others:,} more' if others else ''}. Fill it in, or delete the row."
+            + " If that is a class, name the column in --categories."
+            * bool(cell and has_classes),
         )

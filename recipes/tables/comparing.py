@@ -16,7 +16,7 @@ from ..common.output import OutputFolder, user_path
 from ..common.plots import png
 from ..common.sheets import Sheet, read_sheet
 from . import report
-from .columns import Table, as_table, new_inputs
+from .columns import Table, as_table, new_inputs, read_new
 from .fits import AUTO, Fits, Trial
 from .saved import MODEL, model_file
 from .splits import INDICES, check_classes, read_splits, seeded_splits, training_rows
@@ -63,7 +63,7 @@ def run(flags: dict[str, Any], kind: type[Fits], example: Callable[[], Sheet]) -
     reading = {name: flags[name] for name in ("ignore", "categories", "decimal")}
     table = as_table(sheet, flags["target"], **reading, has_classes=kind.has_classes)
     notes, rows, features = list(table.notes), len(table.y), table.inputs.features
-    if new := flags["predict"] and read_sheet(flags["predict"]):
+    if new := flags["predict"] and read_new(flags["predict"], features):
         inputs, mark = new_inputs(features, new, flags["decimal"])
         notes += [*new.notes, *inputs.notes_of_missing(new)]
     splits, source = _splits(flags, table)

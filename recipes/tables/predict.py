@@ -5,9 +5,8 @@ from typing import Any
 
 from ..common.errors import UsageError
 from ..common.output import OutputFolder, user_path
-from ..common.sheets import read_sheet
 from .classification import Classifications
-from .columns import new_inputs
+from .columns import new_inputs, read_new
 from .comparing import PREDICTIONS, add_decimal
 from .regression import Regressions
 from .report import predictions_csv
@@ -27,7 +26,7 @@ def run(flags: dict[str, Any]) -> None:
     path = flags["model"] / MODEL if flags["model"].is_dir() else flags["model"]
     if path.parent.resolve() == flags["out"].path.resolve():
         raise UsageError(f"--out {path.parent} holds the model's own run. Give another folder.")
-    model, sheet = load_model(path), read_sheet(flags["file"])
+    sheet = read_new(flags["file"], (model := load_model(path)).features)
     inputs, mark = new_inputs(model.features, sheet, flags["decimal"])
     print(f"{sheet.path}: predicting {model.target!r} in each row, {len(sheet):,} in all.")
     for note in (notes := [*sheet.notes, *inputs.notes_of_missing(sheet)]):

@@ -45,6 +45,13 @@ def test_a_loader_and_a_resumed_run_give_the_draws_of_tensors(tmp_path):
     assert model.training
 
 
+def test_a_loader_that_shuffles_resumes(tmp_path):
+    loader = DataLoader(TensorDataset(torch.randn(30, 2), torch.randn(30)), 7, shuffle=True)
+    arguments, options = (nn.Linear(2, 1), tb.Gaussian(1.0), loader), QUICK | {"effort": 0.001}
+    runs = (tb.fit_posterior(*arguments, directory=tmp_path, **options) for _ in range(2))
+    assert_same_bits(*(run.stack() for run in runs))
+
+
 @pytest.mark.chaotic
 def test_a_model_that_keeps_statistics_learns_from_minibatches(capsys):
     x = torch.randn(300, 4)
@@ -64,6 +71,8 @@ def test_mistakes_are_named():
         tb.fit_posterior(model, tb.Gaussian(1.0), (x, x[:, 0]), effort=0)
     with pytest.raises(UserWarning, match="Standardise them"):
         tb.fit_posterior(model, tb.Gaussian(1.0), (2000 + x, x[:, 0]))
+    with pytest.raises(UserWarning, match="Some targets are about 150"):
+        tb.fit_posterior(model, tb.Gaussian(1.0), (x, torch.full((9,), 150.0)))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 import torch
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
@@ -72,11 +73,29 @@ def test_other_types_for_the_same_values_change_nothing(regressor):
         ({"area": np.inf}, "Column 'area' holds infinity, in row 0"),
         ({"area": "big"}, "Column 'area' is read as numbers"),
         ({"area": pd.Timestamp(0)}, "Column 'area' holds dates"),
+        ({"area": pd.Timestamp(0).date()}, "Column 'area' holds dates"),
     ],
 )
 def test_a_bad_column_is_named(regressor, change, message):
     with pytest.raises(ValueError, match=message):
         regressor.predict(houses(3, 0)[0].assign(**change))
+
+
+def test_a_failed_fit_leaves_the_last_one_whole(regressor):
+    table, price = houses(30, 0)
+    before = regressor.predict(table)
+    with pytest.raises(ValueError, match="infinity"):
+        regressor.fit(table.assign(area=np.inf), 1000 * price)
+    np.testing.assert_array_equal(regressor.predict(table), before)
+
+
+def test_students_noise_passes_over_outliers_in_a_frame_of_objects():
+    x = np.linspace(-1, 1, 120)
+    y = x + 0.05 * np.sin(999 * x) + 5 * (np.arange(120) % 20 == 0)
+    table = pd.DataFrame({"x": x}, dtype=object)
+    with sklearn.config_context(transform_output="pandas"):
+        fitted = BayesianRegressor(noise="student", **QUICK).fit(table, y)
+    assert abs(np.median(fitted.predict(table) - x)) < 0.1  # The mean is off by 0.25.
 
 
 def test_columns_become_even_inputs():

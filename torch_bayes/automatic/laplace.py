@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import batches
+from ..data.batches import batches, device_of
 from ..data.fingerprint import example_hashes
 from ..data.regrouping import count_examples, regrouped
+from ..devices import require_float64
 from ..laplace import Laplace
 from ..laplace.examples import READ_AGAIN, SAME_DATA, checked_validation
 from ..laplace.fitting import peek
@@ -69,6 +70,7 @@ def fit_laplace(
             'prior_mean="initial" would be the trained weights, and leave no uncertainty. Pass the '
             "state_dict from before training."
         )
+    require_float64(device_of(model), "The Laplace approximation")
     first = peek(data, likelihood)[0]
     if validation is not None:
         validation = list(validation) if isinstance(validation, Iterator) else validation

@@ -18,6 +18,7 @@ from ..likelihoods.base import Likelihood, checked_likelihood
 from ..models.replicas import replica
 from ..predicting.network import outputs_of
 from ..progress import say
+from ..randomness import all_seeded
 from ..running import sample
 from ..samplers import Gibbs
 from ..samples import Samples
@@ -25,7 +26,7 @@ from ..storage.files import PathLike
 from .posterior_choice import choose, with_unknown_noise
 
 _ROWS_TO_LOOK_AT, _MOST_JOINED = 256, 200_000
-_UNSCALED = 30.0
+_UNSCALED = {"inputs": 30.0, "targets": 10.0}
 
 
 def fit_posterior(
@@ -49,9 +50,10 @@ def fit_posterior(
     ``tb.AdamSGHMC`` on minibatches, from the model's weights, which is for prediction alone.
 
     Args:
-        model: The network. It need not be trained, and is not changed. Standardise its inputs.
+        model: The network. It need not be trained, and is not changed.
         likelihood: What its outputs mean. A Gaussian's fixed ``std`` is replaced by a sampled one.
         data: The training set, as one batch or an iterable of batches that can be read again.
+            Standardise the inputs, and a regression's targets.
         effort: Multiplies the steps. At 1 a small table takes about half a minute on two cores.
         seed, directory, forward: As for ``tb.sample``. The same call resumes in its directory.
         verdict: Whether to put ``tb.diagnose``'s in ``samples.verdict``. That needs ArviZ.
@@ -71,16 +73,16 @@ def fit_posterior(
     effort, likelihood = as_real("effort", effort, positive=True), checked_likelihood(likelihood)
     if isinstance(data, Iterator):
         raise TypeError("The data are read many times: pass tensors, a list or a DataLoader.")
-    first = peek(data, _ROWS_TO_LOOK_AT)[0]
-    examples = count_examples(data) or sum(batch.size() for batch in batches(data))
-    whole = _joined(data, examples)
-    _warn_if_unscaled(first)
+    with all_seeded("rows"):  # A loader that shuffles must give the same rows to a resumed run.
+        first = peek(data, _ROWS_TO_LOOK_AT)[0]
+        examples = count_examples(data) or sum(batch.size() for batch in batches(data))
+        whole = _joined(data, examples)
+        axes = next(outputs_of(model, (first.inputs, None), likelihood, forward, None, False)).ndim
+        counts = (likelihood.count_terms(batch.targets, max(2, axes)) for batch in batches(data))
+        num_data = round(sum(count.sum().item() for count in counts))
+    _warn_if_unscaled(first, likelihood)
     plan = choose(model, likelihood, first, examples, effort, forward, whole is not None)
     likelihood = with_unknown_noise(likelihood, (whole or first).targets)
-    axes = next(outputs_of(model, (first.inputs, None), likelihood, forward, None, False)).ndim
-    num_data = round(
-        sum(likelihood.count_terms(b.targets, max(2, axes)).sum().item() for b in batches(data))
-    )
 
     options: dict[str, Any] = {"batch_size": plan.batch_size}
     if plan.batch_size is None:
@@ -129,13 +131,15 @@ def _can_reset(model: nn.Module) -> bool:
     return all(hasattr(owner, "reset_parameters") for owner in owners)
 
 
-def _warn_if_unscaled(first: Batch) -> None:
-    floats = (t for t in tensors_in(first.inputs) if t.is_floating_point() and t.numel())
-    if (
-        size := max((t.nan_to_num(0, 0, 0).abs().mean(0).max().item() for t in floats), default=0)
-    ) > _UNSCALED:
-        warnings.warn(
-            f"Some inputs are about {size:.3g} in size, and the prior is meant for sizes near 1. "
-            "Standardise them, or use the scikit-learn estimators, which do.",
-            stacklevel=3,
-        )
+def _warn_if_unscaled(first: Batch, likelihood: Likelihood) -> None:
+    values = {"inputs": list(tensors_in(first.inputs))}
+    values["targets"] = list(tensors_in(first.targets)) if likelihood.is_discrete is False else []
+    for name, tensors in values.items():
+        floats = (t for t in tensors if (t.is_floating_point() or name == "targets") and t.numel())
+        sizes = (t.float().nan_to_num(0, 0, 0).abs().mean(0).max().item() for t in floats)
+        if (size := max(sizes, default=0)) > _UNSCALED[name]:
+            warnings.warn(
+                f"Some {name} are about {size:.3g} in size, and the prior is meant for sizes near "
+                "1. Standardise them, or use the scikit-learn estimators, which do.",
+                stacklevel=3,
+            )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Forward, call_model
+from ..devices import has_cudnn_layers, placed, without_cudnn
 from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
 from ..likelihoods.checking import TargetCheck
@@ -72,7 +73,8 @@ class Objective:
     ) -> None:
         self._is_replica, self._derivatives = is_replica, InnerDerivatives()
         self.subject, self.loss, self.slots = subject, loss, subject.slots()
-        self.constants = {name: t.detach().to(device) for name, t in subject.members().items()}
+        self.constants = {name: placed(t.detach(), device) for name, t in subject.members().items()}
+        self._is_recurrent = has_cudnn_layers(subject)
 
     @torch.no_grad()
     def value(self, weights: Snapshot, buffers: Snapshot, batch: Any) -> Tensor:
@@ -132,15 +134,18 @@ class Objective:
         self, function: Callable[[], Result], weights: Snapshot, buffers: Snapshot
     ) -> tuple[Result, Snapshot]:
         tensors = self.constants | weights | buffers
-        placed = {slot: tensors[name] for slot, name in self.slots.items()}
-        with contextlib.nullcontext() if self._is_replica else _borrowing(self.subject):
+        filled = {slot: tensors[name] for slot, name in self.slots.items()}
+        with (
+            contextlib.nullcontext() if self._is_replica else _borrowing(self.subject),
+            without_cudnn(self._is_recurrent),
+        ):
             result = torch.func.functional_call(
-                self.subject, placed, (function,), tie_weights=False
+                self.subject, filled, (function,), tie_weights=False
             )
         return result, {
-            name: placed[slot]
+            name: filled[slot]
             for slot, name in self.slots.items()
-            if name in buffers and placed[slot] is not buffers[name]
+            if name in buffers and filled[slot] is not buffers[name]
         }
 
 

@@ -14,6 +14,7 @@ from ..checks import all_finite
 from ..data.batches import Batch, Forward, batches, call_model, device_of, evaluating, is_one_batch
 from ..data.examples import check_finite, placed_batches, refuse_harmful_rows, targets_of
 from ..data.feed import Feed
+from ..devices import has_cudnn_layers, without_cudnn
 from ..distributed import shards
 from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
@@ -132,6 +133,7 @@ class Evaluator:
             if eval_mode:
                 stack.enter_context(evaluating(own))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(without_cudnn(has_cudnn_layers(own)))
             return own.runner()(snapshot | buffers, function)
 
     def output(self, batch: Batch) -> Tensor:

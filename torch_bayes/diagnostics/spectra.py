@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..data.batches import Batch
+from ..devices import widened
 from ..randomness import seeded
 from ..samples.snapshots import Snapshot
 from .evaluating import Evaluator
@@ -159,4 +160,4 @@ def _dot(first: Vector, second: Vector) -> Tensor:
 
 
 def _length(vector: Vector) -> float:
-    return math.hypot(*(own.double().norm().item() for own in vector))
+    return math.hypot(*(widened(own).norm().item() for own in vector))

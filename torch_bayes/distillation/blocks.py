@@ -1,7 +1,8 @@
 """The distiller's steps in blocks: compiled, and on a GPU replayed, as ``tb.sample``'s are."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -81,6 +82,7 @@ class Blocks:
         self.loss = teacher.loss()
         self.device = cast(torch.device, device_of(teacher.model))
         self._replay = Replay(self.device, required=required)
+        self._precisions: dict[tuple[int, str], Tensor] = {}
         self._gradients: dict[Optimizer, tuple[list[Tensor], Function]] = {}
 
     def prepare(self, minibatches: Streamed, example: list[Tensor], level: Level) -> bool:
@@ -113,10 +115,24 @@ class Blocks:
             weight > 0 and next_draw(step, thinning.burn_in, thinning.every) == step + 1
             for step, weight in enumerate(planned.draw_weights, taken)
         )
-        inputs = [planned.numbers, planned.rules, self._student_rates(sum(dues)), *block.tensors]
-        losses = self._replay(functools.partial(self._take_steps, dues), inputs, dues)
+        own = planned.numbers, planned.rules, self._student_rates(sum(dues))
+        with self._precisions_on_device():
+            steps = functools.partial(self._take_steps, dues)
+            losses = self._replay(steps, block.tensors, dues, own)
         self.sampler.set_steps_taken(taken + block.steps)
         return losses
+
+    @contextlib.contextmanager
+    def _precisions_on_device(self) -> Iterator[None]:
+        """A graph cannot read the host's memory, so its copies are brought up to date here."""
+        with contextlib.ExitStack() as undo:
+            for index, group in enumerate(self.sampler.param_groups):
+                for name in ("weight_decay", "prior_precision"):
+                    if isinstance(own := group[name], Tensor) and self.device.type == "cuda":
+                        copy = self._precisions.setdefault((index, name), own.to(self.device))
+                        undo.callback(group.update, {name: own})
+                        group[name] = copy.copy_(own)
+            yield
 
     def _student_rates(self, count: int) -> Tensor:
         rates = []

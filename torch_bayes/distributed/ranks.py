@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +25,8 @@ class Ranks(NamedTuple):
     groups: tuple[Any, ...] = ()
     #: The modules that average their gradients.
     wrappers: tuple[DistributedDataParallel, ...] = ()
+    #: The GPU that this rank's weights are on, or −1.
+    gpu: int = -1
 
     @property
     def are_several(self) -> bool:
@@ -39,7 +42,9 @@ class Ranks(NamedTuple):
         values = [value]
         for group in reversed(self.groups):
             parts: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(parts, values, group)
+            # NCCL sends from the current device, which is the first unless the user has set it.
+            with torch.cuda.device(self.gpu) if self.gpu >= 0 else contextlib.nullcontext():
+                dist.all_gather_object(parts, values, group)
             values = [each for part in parts for each in part]
         return values
 
@@ -94,21 +99,26 @@ def ranks_holding(params: Iterable[Tensor]) -> Ranks:
             "FullyShardedDataParallel hides which elements a rank holds, so its shards would all "
             "get the same noise. Use torch.distributed.fsdp.fully_shard instead."
         )
-    return Ranks(tuple(wrapper.process_group for wrapper in wrappers[:1]), tuple(wrappers))
+    groups = tuple(wrapper.process_group for wrapper in wrappers[:1])
+    return Ranks(groups, tuple(wrappers), _gpu_of(params))
 
 
 def ranks_sharding(tensors: Iterable[Any]) -> Ranks:
     """The ranks that hold other rows of ``tensors``, and so must take part in reading them."""
-    meshes = [tensor.device_mesh for tensor in tensors if shards.is_sharded(tensor)]
-    if not meshes:
+    if not (sharded := list(filter(shards.is_sharded, tensors))):
         return Ranks()
-    return Ranks(tuple(max(meshes, key=lambda mesh: mesh.size()).get_all_groups()))
+    mesh = max((tensor.device_mesh for tensor in sharded), key=lambda mesh: mesh.size())
+    return Ranks(tuple(mesh.get_all_groups()), (), _gpu_of(sharded))
 
 
 def all_finite_everywhere(tensors: Iterable[Tensor]) -> bool:
     """``all_finite``, with one verdict for all the ranks that hold shards."""
     tensors = list(tensors)
     return all(ranks_sharding(tensors).gather(all_finite(map(shards.local, tensors))))
+
+
+def _gpu_of(tensors: Iterable[Tensor]) -> int:
+    return max((tensor.device.index for tensor in tensors if tensor.is_cuda), default=-1)
 
 
 def _wrappers_around(params: set[Tensor]) -> list[Any]:

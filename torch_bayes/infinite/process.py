@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import as_count, as_seed
-from ..data.batches import Forward
+from ..data.batches import Forward, device_of
 from ..data.fingerprint import Fingerprint
+from ..devices import require_float64
 from ..likelihoods import Likelihood
 from ..models import names
 from ..models.names import Groups, Names
@@ -63,6 +64,7 @@ class InfiniteNetwork:
                 f"InfiniteNetwork takes a prior, not a {type(prior).__name__}: pass "
                 "tb.Prior.width_scaled(model)."
             )
+        require_float64(device_of(prior.model), "The infinite network")
         self._prior, self._kernel = prior, Kernel(Trace(prior.model, forward))
         self._fit: ProcessFit | None = None
         self._variances()

@@ -32,12 +32,13 @@ _REPAIRS = {"cpu": "Reinstall numba", "cuda": "Install Triton and a C compiler"}
 def choose_kernel(device: torch.device | str, fused: bool | None) -> UpdateKernel:
     """The kernel for a device: the fastest that works (None), fused or an error, or plain torch."""
     kind = torch.device(device).type
-    if fused is False or (fused is None and kind not in _REPAIRS):
+    if fused is False or (fused is None and kind == "meta"):
         return reference.apply
-    if kind not in _REPAIRS:
+    if fused and kind not in _REPAIRS:
         raise RuntimeError(f"There is no fused kernel for {kind}: pass fused=None.")
     try:
-        kernel: UpdateKernel = importlib.import_module(f".{kind}", __name__).apply
+        name = kind if kind in _REPAIRS else "hosted"
+        kernel: UpdateKernel = importlib.import_module(f".{name}", __name__).apply
         # Triton imports on any machine, and finds out what it lacks only at its first launch.
         position, grad = torch.zeros(2, 1, dtype=torch.float32, device=device)
         kernel([Update(position, grad, None, 1.0, Rule(1.0, 1.0), 0)], 1)

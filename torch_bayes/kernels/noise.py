@@ -58,7 +58,7 @@ def stream_key(seed: int, chain: int, parameter: int) -> int:
 def stream_keys(seed: int, chains: range, parameter: int, device: torch.device) -> Tensor:
     """The keys of several chains, as the bits of an int64 tensor."""
     keys = [stream_key(seed, chain, parameter) for chain in chains]
-    return torch.tensor(keys, dtype=torch.uint64, device=device).view(torch.int64)
+    return torch.tensor(keys, dtype=torch.uint64, device="cpu").view(torch.int64).to(device)
 
 
 def keyed_normal(

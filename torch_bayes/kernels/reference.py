@@ -1,6 +1,6 @@
 """The update in plain torch: it serves every device, and is the oracle for the fused kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,14 +11,17 @@ from .update import FRICTION_RANGE, Coefficient, Rule, Update
 # Philox takes about 40 bytes of temporaries an element, so large tensors go in slices.
 _SLICE = 1 << 22
 
+Normals = Callable[..., Tensor]
+"""Gives what ``keyed_normal`` does."""
+
 
 @torch.no_grad()
-def apply(updates: Sequence[Update], step: int | Tensor) -> bool:
+def apply(updates: Sequence[Update], step: int | Tensor, normals: Normals = keyed_normal) -> bool:
     """Apply ``updates`` in place; see ``UpdateKernel``."""
     for update in updates:
         width = max(1, _SLICE // update.chains)
         for start in range(0, update.position.numel() // update.chains, width):
-            _apply_to_slice(update, step, slice(start, start + width))
+            _apply_to_slice(update, step, slice(start, start + width), normals)
     return all(u.position.isfinite().all() for u in updates if u.position.is_cpu)
 
 
@@ -28,7 +31,7 @@ def follow(master: Tensor, rounded: Tensor) -> Tensor:
     return torch.where(master.to(rounded.dtype) == rounded, master, rounded.float(), out=master)
 
 
-def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
+def _apply_to_slice(update: Update, step: int | Tensor, part: slice, normals: Normals) -> None:
     def sliced(tensor: Tensor) -> Tensor:
         return tensor.view(update.chains, -1)[:, part]
 
@@ -40,7 +43,7 @@ def _apply_to_slice(update: Update, step: int | Tensor, part: slice) -> None:
     noise = position.new_zeros(())
     if isinstance(rule.noise, Tensor) or rule.noise:
         count, start = position.shape[1], update.start + part.start
-        noise = keyed_normal(update.key, step, count, start=start, device=position.device)
+        noise = normals(update.key, step, count, start=start, device=position.device)
 
     buffers = update.momentum, update.square_average, update.friction
     momentum, average, excess = (t if t is None else sliced(t) for t in buffers)

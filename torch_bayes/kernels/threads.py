@@ -7,8 +7,9 @@ DataLoader workers. Borrowing torch's team avoids all three.
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -23,11 +24,19 @@ def run(function: int, argument: int, threads: int) -> None:
     elif (parallel := _openmp_parallel()) is not None:
         parallel(function, argument, threads, 0)
     else:
-        # ctypes releases the GIL. A pool that outlived the call would not survive a fork.
-        with ThreadPoolExecutor(threads - 1) as pool:
-            for _ in range(threads - 1):
-                pool.submit(_Worker(function), argument)
+        # ctypes releases the GIL.
+        pool = _pool(threads - 1, os.getpid())
+        others = [pool.submit(_Worker(function), argument) for _ in range(threads - 1)]
+        try:
             _Worker(function)(argument)
+        finally:
+            wait(others)
+
+
+@functools.lru_cache(maxsize=16)
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Where torch's team cannot be had, as on Windows and macOS. Threads do not survive a fork."""
+    return ThreadPoolExecutor(threads, "torch_bayes")
 
 
 @functools.cache

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import all_finite, check_fits
-from ..data.batches import Batch, Forward, call_model, uncompiled
+from ..data.batches import Batch, Forward, call_model, device_of, uncompiled
 from ..data.targets import as_columns
+from ..devices import has_cudnn_layers, require_float64, without_cudnn, without_tf32
 from ..likelihoods.base import Likelihood
 from ..likelihoods.checking import TargetCheck
 from ..likelihoods.slips import check_batch
@@ -33,6 +34,7 @@ class Network:
     is_widened = is_untied = False  # Release 0.1.0's pickles lack these.
 
     def __init__(self, model: nn.Module, forward: Forward | None, untie: bool = False) -> None:
+        require_float64(device_of(model), "The Laplace approximation")
         self.model, self.forward = private_copy(model), forward
         self.is_widened, self.is_untied = _widen(self.model), untie
         if untie:
@@ -62,7 +64,8 @@ class Network:
         """The outputs, (n, …, C)."""
         if self.is_widened:
             inputs = _widen_inputs(self.model, inputs)
-        output = self.derivatives.run(lambda: call_model(self.model, inputs, self.forward))
+        with without_tf32(self.device):
+            output = self.derivatives.run(lambda: call_model(self.model, inputs, self.forward))
         size = Batch(inputs, None).size()
         if size == 1 and output.shape[:1] != (1,):  # The model ends in squeeze().
             output = output.unsqueeze(0)
@@ -96,12 +99,8 @@ class Network:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             stack.enter_context(uncompiled())
-            cudnn, modules = torch.backends.cudnn, self.model.modules()
-            if self.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in modules):
-                # Its recurrent layers have no backward pass in eval mode. cudnn.flags() would
-                # also read the older switches for TF32, which raise once the newer have been set.
-                stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
-                cudnn.enabled = False
+            stack.enter_context(without_tf32(self.device))
+            stack.enter_context(without_cudnn(has_cudnn_layers(self.model)))
             yield
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ..checks import as_real
 from ..data.labels import Labelling, Labels
 from ..data.targets import IGNORED, Target
+from ..devices import placed
 from ..prediction import ClassPrediction, Prediction
 from .base import Likelihood, RowTerms, precise, warn_if_squashed
 from .hessians import OutputHessian, by_position
@@ -144,7 +145,7 @@ class Categorical(Likelihood):
     def _counts(self, labels: Labels) -> Tensor:
         if (weights := self.class_weights) is None or labels.are_soft:
             return labels.counted.long()
-        return weights.to(labels.values.device)[labels.values] * labels.counted
+        return placed(weights, labels.values.device)[labels.values] * labels.counted
 
     def _logits(self, output: Tensor) -> Tensor:
         return precise(self._arranged(output))

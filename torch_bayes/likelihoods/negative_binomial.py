@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, distributions
 
 from ..data.targets import Target, observed
+from ..devices import require_float64
 from .base import Likelihood, RowTerms
 from .heteroscedastic import halves
 
@@ -36,6 +37,7 @@ class NegativeBinomial(Likelihood):
         return RowTerms.of("negative_binomial", own)
 
     def distribution(self, output: Tensor) -> distributions.Distribution:
+        require_float64(output.device, "tb.NegativeBinomial")
         log_mean, log_dispersion = halves(output.double(), "D log means and then D log dispersions")
         log_dispersion = log_dispersion.clamp(min=_LEAST_LOG_DISPERSION)
         logits, count = log_mean + log_dispersion, (-log_dispersion).exp()

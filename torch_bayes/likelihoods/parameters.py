@@ -1,14 +1,15 @@
 """A likelihood's own parameters: fixed numbers, or unknown ones with a prior."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to
 
 from ..checks import as_count
+from ..devices import moved
 from .validation import validated_if_readable
 
 Parameter = float | Sequence[float] | Tensor | Distribution
@@ -64,13 +65,12 @@ class OwnParameters(nn.Module):
         """
         terms = [torch.zeros((), device="cpu")]
         for owner, name, _ in self._unknowns():
-            prior, free = owner.parameter_priors[name], owner.unconstrained[name]
-            # Plain numbers serve on any device.
-            free = free.cpu() if prior.batch_shape or prior.event_shape else free
+            free = owner.unconstrained[name]
+            prior = moved(owner.parameter_priors[name], free.device)
             value = (onto := biject_to(prior.support))(free)
             with validated_if_readable(value):
                 total = prior.log_prob(value).sum() + onto.log_abs_det_jacobian(free, value).sum()
-            terms.append(total.to(owner.unconstrained[name].device))
+            terms.append(total)
         return -sum(terms[1:], terms[0]) / as_count("num_data", num_data, least=1)
 
     def priors_by_tensor(self) -> dict[str, Distribution]:
@@ -81,7 +81,7 @@ class OwnParameters(nn.Module):
         """With "unconstrained.std" and the like turned into "std"."""
         priors = {prefix + key: prior for key, prior in self.priors_by_tensor().items()}
         return dict(
-            (key.replace(UNCONSTRAINED, ""), biject_to(priors[key].support)(tensor))
+            (key.replace(UNCONSTRAINED, ""), _constrained(priors[key], tensor))
             if key in priors
             else (key, tensor)
             for key, tensor in tensors.items()
@@ -92,7 +92,7 @@ class OwnParameters(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in self.parameter_priors:
-            return biject_to(self.parameter_priors[name].support)(self.unconstrained[name])
+            return _constrained(self.parameter_priors[name], self.unconstrained[name])
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,10 +102,21 @@ class OwnParameters(nn.Module):
             super().__setattr__(name, value)
             return
         prior, free = self.parameter_priors[name], self.unconstrained[name]
-        start = biject_to(prior.support).inv(torch.as_tensor(value).detach().to(free))
+        start = biject_to(moved(prior, free.device).support).inv(
+            torch.as_tensor(value).detach().to(free)
+        )
         if not start.isfinite().all():
             raise ValueError(f"{name}={value} lies outside the support of its prior, {prior}.")
         free.detach().copy_(start)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Apple's GPUs cannot take float64, so such values stay on the host."""
+
+        def unless_refused(own: Tensor) -> Tensor:
+            is_wide = own.dtype == torch.float64
+            return own if is_wide and fn(own.new_empty(0).float()).is_mps else fn(own)
+
+        return super()._apply(unless_refused, recurse)
 
     def _unknowns(self) -> list[tuple["OwnParameters", str, str]]:
         return [
@@ -114,6 +125,10 @@ class OwnParameters(nn.Module):
             if isinstance(owner, OwnParameters)
             for name in owner.parameter_priors
         ]
+
+
+def _constrained(prior: Distribution, free: Tensor) -> Tensor:
+    return biject_to((prior if free.is_cpu else moved(prior, free.device)).support)(free)
 
 
 def checked_value(name: str, value: Any, positive: bool) -> Tensor:

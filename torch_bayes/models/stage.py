@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from ..data.batches import evaluating
+from ..devices import has_cudnn_layers, without_cudnn
 from .derivatives import InnerDerivatives
 from .replicas import Module, replica
 
@@ -49,6 +50,7 @@ class Stage(Generic[Module]):
     ) -> None:
         self.original, self._eval_mode, self._differentiable = original, eval_mode, differentiable
         modules = list(original.modules())
+        self._is_recurrent = has_cudnn_layers(original)
         is_managed = any(map(_manages_its_weights, modules))
         self._escapes: bool = earlier is not None and earlier._escapes
         self._derivatives: InnerDerivatives = (
@@ -78,7 +80,11 @@ class Stage(Generic[Module]):
     ) -> Result:
         """``function(module)``, with ``values`` for those of its tensors. Neither changes."""
         # In inference mode, a derivative that the forward pass takes can be silently zero.
-        with torch.inference_mode(False), torch.set_grad_enabled(self._differentiable):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self._differentiable),
+            without_cudnn(self._is_recurrent and (self._differentiable or not self._is_proven)),
+        ):
             given = {t: v.to(t, copy=t in self._copies) for t, v in (values or {}).items()}
             stand_ins = self._copies | given
             if not self._is_proven:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks import DivergenceError, all_finite, check_fits
+from ..devices import placed
 from .base import Prediction, Tensors
 
 
@@ -66,7 +67,7 @@ class Average:
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
         """``example`` is still to be set."""
         self.weights = state["weights"].tolist()
-        self.sums = {name: tensor.to(device) for name, tensor in state["sums"].items()}
+        self.sums = {name: placed(tensor, device) for name, tensor in state["sums"].items()}
         self.kept = {name: list(tensor.to(device)) for name, tensor in state["kept"].items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from ..checks import as_count, check_fits
 from ..data.labels import Labelling
 from ..data.targets import Observed, Target, observed
+from ..devices import widened
 from ..randomness import as_generator, seeded
 from . import quantiles
 from .base import Prediction, Tensors, by_row, concatenate, lacks, picks, shares, tail_of, weighted
@@ -184,7 +185,8 @@ class FamilyMixture(OutputMixture):
         return (slice(start, start + step) for start in range(0, max(1, count), step))
 
     def _components(self, rows: Tensor | slice, dtype: torch.dtype = torch.float64) -> Components:
-        outputs, build = self.outputs[:, rows].to(dtype), self.formulas.distribution
+        outputs, build = self.outputs[:, rows], self.formulas.distribution
+        outputs = widened(outputs) if dtype == torch.float64 else outputs
         if self._has_one_state():
             parts = [build(outputs.flatten(0, 1), self._state_of(0))]
         elif self.formulas.broadcasts:

@@ -12,6 +12,7 @@ from torch.distributions import Normal
 from ..checks import as_count, check_fits
 from ..data.labels import Labelling
 from ..data.targets import Observed, Target, can_look, is_readable, observed, refuse_rows
+from ..devices import widened
 from ..randomness import as_generator
 from .base import Prediction, Tensors, by_row, concatenate, picks, shares, tail_of, weighted
 from .components import Components
@@ -168,7 +169,7 @@ class GaussianMixture(Mixture):
 
     def _components(self, rows: Tensor | slice) -> Components:
         means, variances = (
-            each[:, rows].flatten(0, 1).double() for each in (self.means, self.noise_variances)
+            widened(each[:, rows].flatten(0, 1)) for each in (self.means, self.noise_variances)
         )
         normal = Normal(means, variances.sqrt(), validate_args=False)
         return Components([normal], len(self.means), means.ndim)

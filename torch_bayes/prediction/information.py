@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..devices import widened
 from ..randomness import seeded
 from .base import weighted
 from .components import Components, Family
@@ -22,7 +23,7 @@ _TARGETS = 4096  # Drawn for each row whose outputs are dependent, which no grid
 
 
 def mutual_information(rows: Rows, weights: Tensor, count: int) -> Tensor:
-    weights, draws = weights.double(), len(weights)
+    weights, draws = widened(weights), len(weights)
     first = rows(torch.arange(min(1, count), device=weights.device))
     if first.first.is_joint:
         cost = math.ceil(_TARGETS / draws)

@@ -21,7 +21,7 @@ class Mixture(Prediction):
         self._require_draws("mutual_information")
         like = self._like()
         found = information.mutual_information(self._components, self.weights, like.shape[1])
-        return found.to(like.dtype)
+        return found.to(like)
 
     @property
     def covariance(self) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform
 
+from ..devices import widened
 from ..randomness import seeded
 from .base import weighted
 from .components import Components, Family
@@ -22,7 +23,7 @@ _MOST_STEPS = 200
 
 def interval(rows: Rows, weights: Tensor, count: int, tail: float) -> Tensor:
     """Shaped (n, …, D, 2)."""
-    weights = weights.double()
+    weights = widened(weights)
     first = rows(torch.arange(min(1, count), device=weights.device))
     attempts: list[tuple[int, Callable[[Components], tuple[Tensor, Tensor]]]]
     if first.first.is_joint:

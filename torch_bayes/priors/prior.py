@@ -12,6 +12,7 @@ from torch.distributions import Distribution, Normal, constraints
 from ..checks import as_count, as_seed
 from ..data.batches import Forward
 from ..data.targets import is_readable
+from ..devices import moved, widened
 from ..distributed import shards
 from ..likelihoods.base import Likelihood
 from ..likelihoods.validation import unvalidated
@@ -114,16 +115,16 @@ class Prior:
     def log_prob(self) -> Tensor:
         """log p(θ) at the model's present weights; −∞ outside a distribution's support."""
         terms = []
-        for name, distribution in self.distributions.items():
+        for name, given in self.distributions.items():
             param = operator.attrgetter(name)(self.model)  # It may be a functional stand-in.
-            value = self._sparing_padding(name, param).to(_device_for(distribution, param))
+            value, distribution = self._sparing_padding(name, param), moved(given, param.device)
             inside = _support(distribution).check(value).all()
             if not is_readable(value):  # A batched or traced step cannot branch.
                 with unvalidated():
                     total = distribution.log_prob(value).sum()
-                terms.append(total.where(inside, -math.inf).to(param.device))
+                terms.append(total.where(inside, -math.inf))
             elif inside:
-                terms.append(distribution.log_prob(value).sum().to(param.device))
+                terms.append(distribution.log_prob(value).sum())
             else:
                 terms.append(0 * param.sum() - math.inf)
         return sum(terms[1:], terms[0])
@@ -148,7 +149,7 @@ class Prior:
                     "prior.penalty(num_data) to the loss, and give the sampler weight_decay=0."
                 )
             param, label = self.model.get_parameter(name), self._patterns[name]
-            precision = distribution.scale.detach().double() ** -2
+            precision = widened(distribution.scale.detach()) ** -2
             if name in by_input and param.ndim > 1:
                 label = f"{name} by input"
                 layer = self.model.get_submodule(names.layer_of(name))
@@ -225,13 +226,3 @@ def _check_shape(name: str, distribution: Distribution, shape: torch.Size) -> No
             f"The prior for {name} has shape {tuple(own)}, which does not broadcast to its "
             f"{tuple(shape)}."
         )
-
-
-def _device_for(distribution: Distribution, param: Tensor) -> torch.device:
-    """Where the distribution's own tensors are. Plain numbers serve on any device."""
-    tensors = []
-    for value in vars(distribution).values():
-        if isinstance(value, Distribution) and (inner := _device_for(value, param)) != param.device:
-            return inner
-        tensors += [value] if isinstance(value, Tensor) and value.ndim else []
-    return tensors[0].device if tensors else param.device

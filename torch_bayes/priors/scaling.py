@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Cauchy, Distribution, Laplace, Normal, StudentT, Uniform
 
 from ..checks import as_real
+from ..devices import widened
 from ..models import names
 from .stable import Stable
 from .units import FractionalTanh
@@ -84,7 +85,7 @@ def _checked(argument: str, std: object) -> Tensor:
         return torch.tensor(as_real(argument, std, positive=True), dtype=torch.float64)
     for extreme in std.detach().aminmax():
         as_real(argument, extreme, positive=True)
-    return std.double()
+    return widened(std)
 
 
 def _member(family: object, std: Tensor, width: int) -> Distribution:

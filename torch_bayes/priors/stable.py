@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ..checks import as_real
+from ..devices import wide_device
 
 _LOWEST_INDEX = 0.25
 _KNOTS, _SPACING = 2000, 0.025
@@ -71,11 +72,11 @@ class Stable(Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape, index = (*sample_shape, *self.batch_shape), self.index
-        uniform = torch.rand(shape, dtype=torch.float64, device=self.scale.device)
+        uniform = torch.rand(shape, dtype=torch.float64, device=wide_device(self.scale.device))
         angle, exponential = math.pi * (uniform - 0.5), torch.empty_like(uniform).exponential_()
         spread = (((1 - index) * angle).cos() / exponential) ** ((1 - index) / index)
         standard = (index * angle).sin() / angle.cos() ** (1 / index) * spread
-        return self.scale * standard.to(self.scale.dtype)
+        return self.scale * standard.to(self.scale)
 
     def log_prob(self, value: Tensor) -> Tensor:
         position = (value / self.scale / _peak_width(self.index)).abs().asinh()

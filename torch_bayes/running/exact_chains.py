@@ -15,6 +15,7 @@ from ..compiling.effort import Effort
 from ..compiling.objective import Objective
 from ..compiling.tracing import Level
 from ..data.batches import Batch
+from ..devices import without_tf32
 from ..samplers import groups
 from ..samplers.metropolis import starting
 from ..samplers.metropolis.base import MetropolisSampler
@@ -73,7 +74,8 @@ class ExactChains(SeparateChains):
             self.hierarchy = Hierarchy(template.gibbs, self.samplers, stacks.get(NOISE), outputs)
         self._whole, self._points = whole, list[Point]()
         self._closures = [functools.partial(self._closure, c) for c in range(self.count)]
-        self._check_repeats()
+        with without_tf32(device):
+            self._check_repeats()
         self._pace = (
             Pace(_FIXED_STEPS, _FIXED_STEPS) if self._has_proposal else Pace(1, _MOST_STEPS)
         )
@@ -104,7 +106,7 @@ class ExactChains(SeparateChains):
         return BatchedTrees(batch) if self.crew is None else FusedMoves(self.crew)
 
     def _take(self, count: int) -> None:
-        with self._pace.timing(count):
+        with self._pace.timing(count), without_tf32(self.device):
             if not self._points:
                 if self.crew is not None and NOISE in self.buffers:
                     self.crew.set_noise(self.buffers[NOISE])

@@ -5,13 +5,12 @@ import copy
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution, Transform
+from torch import nn
 
 from ..data.batches import device_of
+from ..devices import moved
 from ..priors import Prior
 from ..priors.prior import is_centred_gaussian
 from ..samplers import Sampler, groups
@@ -63,7 +62,7 @@ def move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | Non
             precision = part["prior_precision"]
             if _spelling_read_by(sampler, group) == "weight_decay":
                 own |= {"weight_decay": precision / group["num_data"], "prior_precision": None}
-            rate = 1 / torch.as_tensor(precision, dtype=torch.float64).mean().item()
+            rate = 1 / torch.as_tensor(precision, dtype=torch.float64, device="cpu").mean().item()
             hyperprior = {"gibbs": (1.0, rate)} if centred else {}
             sampler.param_groups.append(hyperprior | group | part | own)
     for group in old:
@@ -87,24 +86,11 @@ def _spelling_read_by(sampler: Sampler, group: groups.Group) -> str:
 
 
 def on_models_device(prior: Prior) -> Prior:
-    """Or each step would copy the weights to wherever the distributions' tensors are."""
-    moved, device, twins = copy.copy(prior), device_of(prior.model), dict[int, Any]()
-    moved.distributions = {n: _moved(d, device, twins) for n, d in prior.distributions.items()}
-    return moved
-
-
-def _moved(value: Any, device: torch.device | None, twins: dict[int, Any]) -> Any:
-    """Not by ``copy``, which drops the transform that an inverse transform stands for."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device)
-    if type(value) in (list, tuple):
-        return type(value)(_moved(item, device, twins) for item in value)
-    if not isinstance(value, Distribution | Transform) or isinstance(value, nn.Module):
-        return value
-    if id(value) not in twins:  # A transform and its inverse may refer to each other.
-        twins[id(value)] = twin = object.__new__(type(value))
-        vars(twin).update({n: _moved(item, device, twins) for n, item in vars(value).items()})
-    return twins[id(value)]
+    """Or each step would copy the distributions' tensors there."""
+    own, device = copy.copy(prior), device_of(prior.model) or torch.device("cpu")
+    with torch.no_grad():
+        own.distributions = {name: moved(d, device) for name, d in prior.distributions.items()}
+    return own
 
 
 def refuse_bounds(prior: Prior, sampler: Sampler) -> None:

@@ -14,6 +14,7 @@ from ..compiling.replay import Replay
 from ..compiling.tracing import Function, over_chains, restoring
 from ..data.batches import Batch
 from ..data.minibatches import Minibatches
+from ..devices import placed, wide_device
 from ..kernels import stream_keys
 from ..randomness import seeded
 from ..samplers import bounds, groups
@@ -95,12 +96,13 @@ class GradientChains(Chains):
             planned = plan(self.sampler, self.scheduler, self.steps_taken, block.steps)
             if block.unusual is not None:
                 grads = self._in_turn([batch.to(self.device) for batch in block.unusual])
-                self._move(grads, planned.numbers.to(self.device), planned.rules.to(self.device), 0)
+                place = wide_device(self.device)
+                self._move(grads, planned.numbers.to(place), planned.rules.to(place), 0)
             else:
                 if self._gradients is None:
                     self._gradients = self._fastest([t[0].to(self.device) for t in block.tensors])
-                inputs = [planned.numbers, planned.rules, *block.tensors]
-                self._replay(self._take_steps, inputs, block.steps)
+                own = planned.numbers, planned.rules
+                self._replay(self._take_steps, block.tensors, block.steps, own)
             self.steps_taken += block.steps
         self._draw_weight = planned.draw_weights[-1]
 
@@ -115,7 +117,9 @@ class GradientChains(Chains):
                 continue
             group |= {"weight_decay": 0.0, "prior_precision": None}
             each = (groups.weight_decay(holder.param_groups[index]) for holder in self._holders)
-            decays = torch.stack([torch.as_tensor(d, dtype=torch.float64).cpu() for d in each])
+            decays = torch.stack(
+                [torch.as_tensor(d, dtype=torch.float64, device="cpu") for d in each]
+            )
             for stack in stacks.intersection(group["params"]):
                 shape = (self.count, *[1] * (stack.ndim - decays.ndim), *decays.shape[1:])
                 if stack not in self._decays:
@@ -131,10 +135,12 @@ class GradientChains(Chains):
             group["lr"] = float(group["lr"])
             for name in ("weight_decay", "prior_precision"):
                 if isinstance(group[name], Tensor):
-                    group[name] = group[name].to(self.device)
+                    group[name] = placed(group[name], self.device)
             chains = range(group["chain"], group["chain"] + self.count)
             for stack in group["params"]:
-                keys[stack] = stream_keys(group["seed"], chains, next(indices), self.device)
+                keys[stack] = stream_keys(
+                    group["seed"], chains, next(indices), wide_device(self.device)
+                )
         return keys
 
     def _take_steps(self, numbers: Tensor, rules: Tensor, *tensors: Tensor) -> list[Tensor]:

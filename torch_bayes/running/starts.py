@@ -62,7 +62,7 @@ def _priors(subject: Subject, template: Template, names: list[str]) -> dict[str,
     given = {} if template.penalty is None else template.penalty.distributions
     priors: dict[str, Distribution] = {}
     for group in template.sampler.param_groups:
-        precision = torch.as_tensor(groups.precision(group), dtype=torch.float64)
+        precision = torch.as_tensor(groups.precision(group), dtype=torch.float64, device="cpu")
         for param, name in ((param, params[param]) for param in group["params"] if param in params):
             if name[6:] in given:
                 priors[name] = given[name[6:]]

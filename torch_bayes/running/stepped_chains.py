@@ -51,7 +51,7 @@ class SteppedChains(SeparateChains):
         self._draw_weights, self._lost = [0.0] * self.count, set[int]()
 
     def reports(self, chains: Sequence[int]) -> dict[int, Report]:
-        if self.template.sampler.fast_loop is None and self.count > 1:
+        if self.template.sampler.fast_loop is None and self.count > 1 and all(self._draw_weights):
             self._warn_of_twins()
         drawing = {c: self.samplers[c] for c in chains if self._draw_weights[c] > 0}
         return {

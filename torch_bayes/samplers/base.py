@@ -197,7 +197,7 @@ class Sampler(torch.optim.Optimizer):
         """The prior precisions that Gibbs steps sample, by their group's name."""
         return {
             f"{group.get('name', f'group {index}')}.precision": torch.as_tensor(
-                groups.precision(group), dtype=torch.float64
+                groups.precision(group), dtype=torch.float64, device="cpu"
             )
             for index, group in enumerate(self.param_groups)
             if group.get("gibbs")

@@ -68,7 +68,9 @@ def per_example_closure(
         each = torch.func.vmap(
             torch.func.grad_and_value(one_loss), (None, 0), randomness="different"
         )
-        counts = likelihood.count_terms(targets, output.ndim).double()
+        counts = likelihood.count_terms(targets, output.ndim).to(
+            torch.promote_types(output.dtype, torch.float32)
+        )
         shares = counts / counts.mean()  # A row with more labels has more of the mean loss.
         try:
             grads, losses = each({name: param.detach() for name, param in params.items()}, places)

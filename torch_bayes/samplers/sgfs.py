@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..checks import DivergenceError, as_real, check_fits, divergence_message
+from ..devices import require_float64
 from ..distributed import shards
 from ..kernels import keyed_normals, reference, stream_key
 from . import groups, scores
@@ -188,6 +189,8 @@ class SGFS(Sampler):
         state.setdefault("step", 0)
         self.prior_means.settle(param, state)
         if "covariance" not in state:
+            if columns:
+                require_float64(param.device, 'fisher="full"', ', or pass fisher="diagonal"')
             wide = torch.float64 if columns else torch.promote_types(param.dtype, torch.float32)
             state["covariance"] = param.new_zeros(shape, dtype=wide)
         if state["covariance"].shape != shape:

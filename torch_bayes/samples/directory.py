@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from ..storage import files
-from ..storage.writing import locked, remove_unfinished
+from ..storage.writing import locked, remove_unfinished, when_let_go
 from .journal import Journal, held
 from .ledger import Draw
 from .snapshots import Snapshot
@@ -139,7 +141,9 @@ class DirectoryStore:
         try:
             with files.reading(path, "draw") as file:
                 if _record_of(file) == draw:
-                    return file.tensors()
+                    # Windows cannot delete a file for as long as a tensor maps it.
+                    with torch.inference_mode(False):
+                        return {name: own.clone() for name, own in file.tensors().items()}
         except FileNotFoundError:
             if dict(Journal(self._journal(draw.chain).path).read()).get(draw.number, True):
                 raise FileNotFoundError(
@@ -153,7 +157,7 @@ class DirectoryStore:
 
     def delete(self, draw: Draw) -> None:
         self._journal(draw.chain).enter([draw.number], added=False)
-        self._path(draw.chain, draw.number).unlink(missing_ok=True)
+        when_let_go(lambda: self._path(draw.chain, draw.number).unlink(missing_ok=True))
 
     def _holds(self, chain: int | str, known: list[Draw]) -> bool:
         paths = set(self.directory.glob(f"chain{chain}-draw*.safetensors"))

@@ -8,12 +8,14 @@ import contextlib
 import errno
 import os
 import re
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 _TOKEN = r"\.[0-9a-f]{8}"
+_TRIES, _PAUSE = 500, 0.02
 
 
 @contextlib.contextmanager
@@ -54,7 +56,20 @@ def replacing(path: Path, *, owned: bool = False) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        when_let_go(lambda: temporary.replace(path))
+
+
+def when_let_go(change: Callable[[], object]) -> None:
+    """Windows refuses to delete or replace a file while a reader, or a virus scanner, has it."""
+    for _ in range(_TRIES):
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) is None:
+                raise
+        time.sleep(_PAUSE)
+    change()
 
 
 @contextlib.contextmanager

@@ -170,6 +170,7 @@ def test_each_form_of_table_gives_the_same_examples(header, rows, tmp_path):
         ("text,label\na,0.31\nb,0.7\n", "labels are classes"),
         ('{"text": "a", "label": 1}\n[1]\n', "row 2.*not a JSON object"),
         ("text,label\n、,1\n".encode("shift_jis"), "is not text in UTF-8"),
+        ("text,label\ncafé,1\n".encode() + b"caf\xe9,0\n", "mixes UTF-8"),
         ("", "no header"),
     ],
 )

@@ -105,5 +105,6 @@ def test_a_rare_class_keeps_two_rows_to_train_on():
 @pytest.mark.parametrize("method", BASELINES)
 def test_a_tuned_baseline_finds_no_pattern_in_noise(method):
     x, y = np.random.default_rng(0).normal(size=(400, 5)), np.arange(100) % 2
+    x[1:, 0] = np.nan
     probabilities = tuned(method, x[:100], y, 0.05, 0).predict_proba(x[100:])
     assert -np.log(probabilities).mean() == pytest.approx(np.log(2), abs=0.02)

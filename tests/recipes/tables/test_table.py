@@ -17,7 +17,7 @@ from torch_bayes.recipes.common.cells import as_number
 from torch_bayes.recipes.common.errors import UsageError
 from torch_bayes.recipes.common.sheets import as_csv, read_sheet
 from torch_bayes.recipes.tables import columns
-from torch_bayes.recipes.tables.columns import as_table, new_inputs
+from torch_bayes.recipes.tables.columns import as_table, new_inputs, read_new
 
 COLOURS = ["blue", "grün", "red"]
 ROWS = [["Größe", "colour", "price"]] + [
@@ -61,6 +61,7 @@ def workbook(*sheets):
     book = openpyxl.Workbook(write_only=True)
     for rows in sheets:
         own = book.create_sheet()
+        own.sheet_state = "hidden" if rows == [["hidden"]] else "visible"
         for row in rows:
             own.append(row)
     book.save(file := io.BytesIO())
@@ -70,7 +71,9 @@ def workbook(*sheets):
 SAVED = {
     "a workbook": workbook(TYPED),
     "a workbook of text": workbook(ROWS),
-    "sheets": workbook([], [["Prices"], [], *([None, *row] for row in TYPED)], [["notes"]]),
+    "sheets": workbook(
+        [], [["hidden"]], [["Prices"], [], *([None, *row] for row in TYPED)], [["notes"]]
+    ),
     "Parquet": FRAME.to_parquet(),
     "Parquet's types": FRAME.astype({"colour": "category", "price": "float32"}).to_parquet(),
     "Parquet's named index": FRAME.set_index("Größe").to_parquet(),
@@ -112,7 +115,7 @@ def test_every_way_of_saving_gives_the_same_table(sheet, name):
     ("name", "note"),
     [
         ("titles", "Prices in May"),
-        ("sheets", "has 3 sheets, and only 'Sheet1' is read"),
+        ("sheets", "has 4 sheets, and only 'Sheet2' is read"),
         ("a constant", "'year' is constant"),
         ("pandas' index", "labels"),
     ],
@@ -140,6 +143,7 @@ REFUSED = [
     (text() + "1,red\n", "row 14, column 'price': the row ends"),
     (text(ROWS[1:]), "row 1: .* names every column"),
     ("red,yes\nblue,no\n" * 9, "row 1: .* not a header"),
+    (FRAME.assign(colour=pd.to_timedelta([1, 2] * 6, "h")).to_parquet(), "a date, a time"),
     (THOUSANDS, "row 2, column 'a': '1.500' may have decimals or thousands"),
     (with_column("id", [f"p{i}" for i in range(12)]), "row 2, column 'id': .*--ignore"),
     (with_column("day", ["1/2/2024", "2/2/2024"] * 6), "row 2, column 'day': .* a date"),
@@ -229,6 +233,36 @@ def test_new_rows_are_read_by_name_in_their_own_dialect(sheet):
         new_inputs(table.inputs.features, sheet("Größe,colour\n1,red\n2,pink\n"))
     with pytest.raises(UsageError, match="no column 'colour' to predict from"):
         new_inputs(table.inputs.features, sheet("Größe\n1\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ('my town\nNew York\n""\nSan Jose\n\n', ["New York", "", "San Jose"]),
+        ("My town\n1,5\n2\n", ["1,5", "2"]),
+        (pd.DataFrame({"my town": [1.5, None]}).to_parquet(), ["1.5", ""]),
+    ],
+)
+def test_a_file_of_one_column_keeps_its_spaces_and_its_gaps(tmp_path, content, cells):
+    (path := tmp_path / "new").write_bytes(
+        content.encode() if isinstance(content, str) else content
+    )
+    assert read_new(path, [columns.Feature("my town")]).columns[0].cells == cells
+
+
+def test_numbered_categories_are_the_same_with_a_gap_and_without(sheet):
+    codes = pd.Categorical([1.0, 2.0, None] * 4)
+    features = as_table(sheet(FRAME.assign(colour=codes).to_parquet())).inputs.features
+    assert features[1].categories == ("", "1", "2")
+    assert new_inputs(features, sheet("Größe,colour\n0,2.0\n0,1\n"))[0].values[:, 1].tolist() == [
+        2,
+        1,
+    ]
+
+
+def test_a_title_above_rows_with_gaps_is_not_their_header(sheet):
+    rows = [ROWS[0], *([a * (i % 4 == 0), b, c] for i, (a, b, c) in enumerate(ROWS[1:]))]
+    assert_same_bits(as_table(sheet("Report,March\n" + text(rows))).y, Y)
 
 
 def test_written_text_cannot_run_in_a_spreadsheet():

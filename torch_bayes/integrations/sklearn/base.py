@@ -1,6 +1,7 @@
 """What the two estimators share: inputs, the network, its draws, relevance and files."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from ...automatic import fit_posterior
 from ...checks import as_count
-from ...likelihoods import Likelihood
+from ...likelihoods import Gaussian, Likelihood
 from ...prediction import Prediction
 from ...randomness import seeded
 from ...running.loop import ending_at_ctrl_c
@@ -27,6 +28,8 @@ Draws = dict[str, Tensor]
 
 _DRAWS = 200  # That are kept of a fit.
 ROWS_AT_ONCE, _ROWS_FOR_RELEVANCE, _DRAWS_FOR_RELEVANCE = 4096, 300, 16
+_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
+_DATES = re.compile("date|time|period")
 
 
 class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
@@ -35,6 +38,15 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     #: The fitted attributes that a file holds as arrays, and as text.
     _arrays: tuple[str, ...] = ()
     _texts: tuple[str, ...] = ()
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """If this fails or is interrupted, the estimator stays as it was."""
+        before = dict(vars(self))
+        try:
+            return self._fit_to(X, y)
+        except BaseException:
+            self.__dict__ = before
+            raise
 
     def predictive(self, X: Any) -> Prediction:
         """The whole ``tb.Prediction``. For a regression it is of the standardised targets."""
@@ -85,16 +97,15 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     def _predicted(self, inputs: Tensor) -> Prediction:
         return self._samples.predict(inputs, batch_size=ROWS_AT_ONCE)
 
+    def _fit_to(self, X: Any, y: Any) -> Self:
+        """Reads the targets, and calls ``_fit``."""
+        raise NotImplementedError
+
     def _fit(self, given: Any, table: Array, fit_draws: Any) -> Self:
         """``fit_draws(x, seeds)`` gives the draws, for the network's inputs."""
         self._hidden_sizes()
-        kinds = getattr(given, "dtypes", None)
-        are_categories = (
-            [False] * table.shape[1]
-            if kinds is None
-            else [getattr(kind, "kind", "O") in "OSU" for kind in kinds]
-        )
-        self._columns = Columns.of(table, are_categories, self._names())
+        kinds = _kinds_of(given) if hasattr(given, "iloc") else ["floating"] * table.shape[1]
+        self._columns = Columns.of(table, [kind not in _NUMBERS for kind in kinds], self._names())
         parts, random = self._inputs(table), check_random_state(self.random_state)
         x = torch.from_numpy(np.hstack(parts)).float()
         self._adopt(fit_draws(x, random.randint(2**31, size=2).tolist()))
@@ -104,12 +115,13 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     def _sampled(
         self, x: Tensor, y: Tensor, likelihood: Likelihood, outputs: int, seed: int
     ) -> Draws:
-        """Evenly spaced draws, with those of the likelihood's parameters."""
+        """Evenly spaced draws, with those of a constant noise."""
         network = _network([x.shape[1], *self._hidden_sizes(), outputs], seed)
         options = {"effort": self.effort, "seed": seed, "verbose": bool(self.verbose)}
         with ending_at_ctrl_c(), torch.inference_mode(False), torch.enable_grad():
             samples = fit_posterior(network, likelihood, (x, y), verdict=False, **options)
-        own = {n: t for n, t in samples.hyperparameters().items() if n.startswith("likelihood.")}
+        sampled = samples.hyperparameters() if type(likelihood) is Gaussian else {}
+        own = {name: stack for name, stack in sampled.items() if name == "likelihood.std"}
         stacks = {name: stack.flatten(0, 1) for name, stack in (samples.stack() | own).items()}
         kept = torch.linspace(0, len(samples) - 1, min(_DRAWS, len(samples))).long()
         return {name: stack[kept] for name, stack in stacks.items()}
@@ -140,10 +152,11 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _table(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
         if hasattr(X, "iloc"):  # So that each column keeps its own type.
-            dates = [name for name, kind in X.dtypes.items() if kind.kind in "mM"]
-            if dates:
+            if dates := [n for n, kind in zip(X, _kinds_of(X), strict=True) if _DATES.match(kind)]:
                 raise ValueError(f"Column {dates[0]!r} holds dates or times. Make numbers of it.")
             X = X.astype(object)
+        if hasattr(y, "iloc") and y.ndim == 1 and not y.isna().any():
+            y = np.array(y.tolist())  # Or pandas' own whole numbers would become floats.
         return validate_data(self, X, y, dtype=None, ensure_all_finite=False, **options)
 
     def _inputs(self, table: Array) -> list[Array]:
@@ -155,6 +168,13 @@ class BayesianEstimator(BaseEstimator):  # type: ignore[misc]
     def _hidden_sizes(self) -> tuple[int, ...]:
         sizes = np.atleast_1d(np.array(self.hidden_layer_sizes, object))
         return tuple(as_count("hidden_layer_sizes", size, least=1) for size in sizes)
+
+
+def _kinds_of(frame: Any) -> list[str]:
+    """By the cells, since a column of Python objects may hold only numbers."""
+    from pandas.api.types import infer_dtype
+
+    return [infer_dtype(column) for _, column in frame.items()]
 
 
 def _network(widths: Sequence[int], seed: int) -> nn.Sequential:

@@ -49,7 +49,18 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
         self.hidden_layer_sizes, self.effort = hidden_layer_sizes, effort
         self.random_state, self.verbose = random_state, verbose
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def predict(self, X: Any) -> Array:
+        most_likely = self.predict_proba(X).argmax(1)
+        return self.classes_[most_likely]
+
+    def predict_proba(self, X: Any) -> Array:
+        return self.predictive(X).probs.numpy()
+
+    def epistemic_uncertainty(self, X: Any) -> Array:
+        """The mutual information, in nats: how far the draws disagree about each row."""
+        return self.predictive(X).mutual_information.numpy()
+
+    def _fit_to(self, X: Any, y: Any) -> Self:
         table, y = self._table(X, y)
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
@@ -61,17 +72,6 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
             table,
             lambda x, seeds: self._sampled(x, labels, Categorical(), len(classes), seeds[0]),
         )
-
-    def predict(self, X: Any) -> Array:
-        most_likely = self.predict_proba(X).argmax(1)
-        return self.classes_[most_likely]
-
-    def predict_proba(self, X: Any) -> Array:
-        return self.predictive(X).probs.numpy()
-
-    def epistemic_uncertainty(self, X: Any) -> Array:
-        """The mutual information, in nats: how far the draws disagree about each row."""
-        return self.predictive(X).mutual_information.numpy()
 
     def _likelihood(self) -> Likelihood:
         return Categorical()

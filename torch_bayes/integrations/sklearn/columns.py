@@ -74,13 +74,13 @@ class Columns:
 
 def _transformer(summary: dict[str, Any]) -> Any:
     if "categories" in summary:
-        encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-        step = encoder.fit(np.array(summary["categories"], object)[:, None])
+        step = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+        values = np.array(summary["categories"], object)
     else:
         both = make_union(QuantileTransformer(n_quantiles=_QUANTILES), StandardScaler())
         step = make_pipeline(SimpleImputer(strategy="median"), both)
-        step.fit(np.array(summary["quantiles"])[:, None])
-    return step.set_output(transform="default")
+        values = np.array(summary["quantiles"])
+    return step.set_output(transform="default").fit(values[:, None])
 
 
 def _is_missing(cell: Any) -> bool:

@@ -66,18 +66,6 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         self.hidden_layer_sizes, self.noise, self.effort = hidden_layer_sizes, noise, effort
         self.random_state, self.verbose = random_state, verbose
 
-    def fit(self, X: Any, y: Any) -> Self:
-        if self.noise not in _NOISES:
-            raise ValueError(f"noise must be one of {', '.join(_NOISES)}, not {self.noise!r}.")
-        self.noise_ = self.noise
-        table, y = self._table(X, y, multi_output=True, y_numeric=True)
-        y = np.asarray(y, np.float64)
-        self.centre_, self.unit_ = np.asarray(y.mean(0)), np.where(y.std(0) > 0, y.std(0), 1.0)
-        if self.noise_ in _COUNTS:
-            self.centre_, self.unit_ = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
-        targets = torch.from_numpy((y - self.centre_) / self.unit_).float().view(len(y), -1)
-        return self._fit(X, table, lambda x, seeds: self._draws_for(x, targets, seeds))
-
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean; and if asked for, the standard deviation of a new target, noise included."""
         found = self.predictive(X)
@@ -100,6 +88,18 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
 
     def _in_units(self, values: Tensor) -> Array:
         return self.unit_ * values.numpy().reshape(-1, *self.unit_.shape)
+
+    def _fit_to(self, X: Any, y: Any) -> Self:
+        if self.noise not in _NOISES:
+            raise ValueError(f"noise must be one of {', '.join(_NOISES)}, not {self.noise!r}.")
+        self.noise_ = self.noise
+        table, y = self._table(X, y, multi_output=True, y_numeric=True)
+        y = np.asarray(y, np.float64)
+        self.centre_, self.unit_ = np.asarray(y.mean(0)), np.where(y.std(0) > 0, y.std(0), 1.0)
+        if self.noise_ in _COUNTS:
+            self.centre_, self.unit_ = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
+        targets = torch.from_numpy((y - self.centre_) / self.unit_).float().view(len(y), -1)
+        return self._fit(X, table, lambda x, seeds: self._draws_for(x, targets, seeds))
 
     def _likelihood(self) -> Likelihood:
         if self.noise_ in _COUNTS:

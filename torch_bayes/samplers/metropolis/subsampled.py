@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ...checks import as_count, as_real
+from ...devices import without_tf32
 from ...distributed.ranks import Ranks
 from ..groups import REQUIRED, Group, common_settings
 from ..means import PriorMean
@@ -217,7 +218,7 @@ def _looks(total: int, size: int, doubling: bool, rng: np.random.Generator) -> I
 def _losses(target: Target, position: Tensor, rows: Tensor) -> Tensor:
     target.move_to(position)
     target.evaluations += 1
-    with torch.no_grad():
+    with torch.no_grad(), without_tf32(target.device):
         losses = target.closure(rows)
     if not isinstance(losses, Tensor) or losses.shape not in ((len(rows),), (len(rows), 1)):
         found = tuple(losses.shape) if isinstance(losses, Tensor) else losses

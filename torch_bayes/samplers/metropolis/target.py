@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...devices import widened, without_tf32
+
 
 class Point(NamedTuple):
     """A position, with the closure's loss L there and, if it is finite and wanted, ∇L."""
@@ -101,6 +103,8 @@ class Target(Potential):
         return [part.view(param.shape) for part, param in parts]
 
     def move_to(self, position: Tensor) -> None:
+        if not position.is_cpu:  # In any forward pass, cuDNN may move weights to new memory.
+            vars(self).pop("_flat", None)
         if self._flat is not None:
             torch.split_with_sizes_copy(position, self.sizes, out=self._flat)
             torch.autograd.graph.increment_version(self.params)  # That call does not.
@@ -143,10 +147,18 @@ class Target(Potential):
 def call(closure: Callable[[], Any], params: Sequence[Tensor]) -> Any:
     for param in params:  # A closure that forgot to zero them would bend every trajectory.
         param.grad = None
-    if torch.is_grad_enabled():
-        return closure()
-    with torch.enable_grad():
-        return closure()
+    if not (params and params[0].is_cuda):
+        return closure() if torch.is_grad_enabled() else torch.enable_grad()(closure)()
+    try:
+        with torch.enable_grad(), without_tf32(params[0].device):
+            return closure()
+    except RuntimeError as error:
+        if "cudnn RNN backward" not in str(error):
+            raise
+        raise RuntimeError(
+            "cuDNN has no backward pass for a recurrent layer in eval mode. Keep that layer in "
+            "train mode with dropout=0, set torch.backends.cudnn.enabled = False, or use tb.sample."
+        ) from error
 
 
 def as_loss(value: Any) -> float:
@@ -164,7 +176,7 @@ def as_loss(value: Any) -> float:
 
 
 def squared_norm(vector: Tensor, weights: Tensor | None = None) -> float:
-    wide = (vector.cpu() if vector.is_mps else vector).double()
+    wide = widened(vector)
     if weights is None:
         return torch.dot(wide, wide).item()
-    return torch.dot(wide, wide * (weights.cpu() if weights.is_mps else weights)).item()
+    return torch.dot(wide, wide * weights.to(wide.device)).item()

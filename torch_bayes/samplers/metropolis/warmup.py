@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...devices import require_float64
 from ..groups import Group
 from . import adaptation
 from .adaptation import DualAveraging
@@ -70,6 +71,7 @@ class Warmup:
         self.edges = () if is_unit else adaptation.window_edges(settings["warmup"])
         if self.dense:
             check_dense_fits(size)
+            require_float64(target.device, 'mass="dense"', ', or pass mass="diagonal"')
         # A dense one is in float64, where a badly scaled covariance still factorises.
         self.dtype = torch.float64 if self.dense else target.dtype
 
