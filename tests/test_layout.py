@@ -54,3 +54,9 @@ def test_a_class_is_named_once():
     trees = (ast.parse(path.read_text("utf-8")) for path in (ROOT / "torch_bayes").rglob("*.py"))
     names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == ["CollectSamples"]
+
+
+def test_the_oldest_versions_that_are_tested_are_those_that_are_declared():
+    declared = re.findall(r"^    ([\w-]+)>=([\d.]+)", (ROOT / "setup.cfg").read_text("utf-8"), re.M)
+    tested = re.findall(r"([\w-]+)==([\d.]+)\.\*", (ROOT / ".ci/oldest.txt").read_text("utf-8"))
+    assert set(tested) == set(declared)

@@ -44,7 +44,7 @@ class Comparison(tuple[ModelScore, ...]):
             "symmetry",
             "hyperparameters",
             "total",
-            "γ",
+            "gamma",
             "probability",
         ]
         rows = [

@@ -245,7 +245,7 @@ def test_the_form_of_the_data_changes_nothing():
         ((X[:0], Y[:0]), "validation data are empty"),
         (X + 1, "validation data have no labels"),
         ([X + 1, Y], "validation data have no labels"),
-        ((X + 1, 0 * Y - 100), "Every label is −100"),
+        ((X + 1, 0 * Y - 100), "Every label is -100"),
         ((X + 1, Y + 1), "label 2 is not one of the 2 classes, in row 1"),
         ((X.flip(0), Y.flip(0)), "validation data are the training data"),
         (DataLoader(TensorDataset(X, Y), 3), "validation data are the training data"),

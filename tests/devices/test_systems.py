@@ -25,7 +25,7 @@ def test_the_commands_output_survives_a_cp1252_pipe(monkeypatch):
     with pytest.raises(SystemExit):
         cli.main(["logistic", "--help"])
     pipe.seek(0)
-    assert "\\u03" in pipe.read()
+    assert "\\u2212" in pipe.read()  # A minus sign.
 
 
 def test_what_the_library_gives_users_to_print_is_in_cp1252():
@@ -96,10 +96,11 @@ def test_spawned_workers_give_the_draws_of_none(tmp_path):
 
 @pytest.mark.slow
 def test_the_kernels_compile_for_arm64(tmp_path):
-    """numba targets its host alone, so its code for four lanes goes to LLVM's arm64 back end."""
+    """numba targets only its host, so its code for a plain processor goes to LLVM's back end."""
     script = f"""
-import os, re
-os.environ.update(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR={str(tmp_path)!r})
+import os
+os.environ.update(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+os.environ["NUMBA_CACHE_DIR"] = {str(tmp_path)!r}
 import llvmlite.binding as llvm, torch, torch_bayes as tb
 from numba.core.codegen import CPUCodeLibrary
 
@@ -118,7 +119,7 @@ for text in modules:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = triple, str(machine.target_data)
     assert machine.emit_object(module)
-print(len(modules), any("<4 x float>" in text for text in modules))
+print(len(modules), any("<8 x float>" in text for text in modules))
 """
     count, has_lanes = run_python(script).split()
     assert (int(count) > 20, has_lanes) == (True, "True")

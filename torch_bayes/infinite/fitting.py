@@ -55,7 +55,7 @@ class Problem:
         if likelihood.squashing == "softmax":
             labels = likelihood.labelling.read(targets, outputs)
             if not (counted := labels.counted).any():
-                raise ValueError("Every label is −100, so no example counts. Pass labelled data.")
+                raise ValueError("Every label is -100, so no example counts. Pass labelled data.")
             inputs, targets = inputs[counted.to(inputs.device)], labels.values[counted]
             targets = targets if labels.are_soft else functional.one_hot(targets, outputs.shape[1])
         else:

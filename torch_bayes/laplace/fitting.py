@@ -24,7 +24,7 @@ from .network import Network
 from .outputs import observe
 from .structures import Structure
 
-NO_LABELS = "Every label is −100 or missing, so no example counts. Pass labelled data."
+NO_LABELS = "Every label is -100 or missing, so no example counts. Pass labelled data."
 MOST_BYTES_IN_PARTS = 1 << 29
 """Past this, outputs with their own noise share one curvature, and one change of that noise."""
 
