@@ -108,7 +108,7 @@ modules, add = [], CPUCodeLibrary.add_ir_module
 CPUCodeLibrary.add_ir_module = lambda own, module: modules.append(str(module)) or add(own, module)
 model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
 for kind in (tb.SGHMC, tb.MCLMC, tb.NUTS):
-    own = {{"num_data": 9, "prior_precision": 1.0}} | ({{}} if kind is tb.SGHMC else {{"warmup": 0}})
+    own = dict(num_data=9, prior_precision=1.0, **({{}} if kind is tb.SGHMC else {{"warmup": 0}}))
     data, sampler = (torch.randn(9, 2), torch.randn(9)), lambda params: kind(params, 0.01, **own)
     tb.sample(model, tb.Gaussian(1.0), data, sampler=sampler, steps=4, compile=True)
 
