@@ -50,6 +50,7 @@ gpu: $(READY)
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]" "$(JAX)"
 	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m slow tests/devices
 	$(BIN)/python benchmarks/gpu_update.py
 	$(BIN)/python benchmarks/sgld_chains.py --device cuda
 	$(BIN)/python benchmarks/hmc_chains.py --device cuda

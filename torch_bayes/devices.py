@@ -24,6 +24,12 @@ def widened(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
+def host_float64(value: Any) -> Tensor:
+    """In two steps: in one, torch 2.14.0 gives zeros for a tensor on Apple's GPUs."""
+    own = value.cpu() if isinstance(value, Tensor) else value
+    return torch.as_tensor(own, dtype=torch.float64, device="cpu")
+
+
 def placed(tensor: Tensor, device: torch.device | None) -> Tensor:
     """On the device, and in float32 if it has nothing wider."""
     if device is not None and device.type == "mps" and tensor.dtype == torch.float64:
@@ -63,12 +69,36 @@ def moved(distribution: Distribution, device: torch.device) -> Distribution:
 
 def without_tf32(device: torch.device | None) -> Scope:
     """TF32 keeps three digits of a product, and cuDNN uses it by default."""
-    return _TF32.held() if device and device.type == "cuda" else contextlib.nullcontext()
+    return _without_tf32() if device and device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Torch's older switches would not come back as they were, so only the newer are set."""
+    try:
+        with _TF32.held():
+            yield
+    except RuntimeError as error:
+        if "TF32" not in str(error).upper():
+            raise
+        raise RuntimeError(
+            "TF32 is turned off for this work, and the model reads torch's older switches for it, "
+            "as cudnn.flags() does. Turn those off first: set torch.backends.cudnn.allow_tf32 and "
+            "torch.backends.cuda.matmul.allow_tf32 to False."
+        ) from error
 
 
 def has_cudnn_layers(model: nn.Module) -> bool:
     recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     return any(param.is_cuda for module in recurrent for param in module.parameters())
+
+
+def needs_cudnn_off(model: nn.Module) -> bool:
+    """For a backward pass through the model as it stands."""
+    return any(
+        isinstance(module, nn.RNNBase) and not module.training and has_cudnn_layers(module)
+        for module in model.modules()
+    )
 
 
 def without_cudnn(is_needed: bool) -> Scope:

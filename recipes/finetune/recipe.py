@@ -115,13 +115,15 @@ def run(flags: dict[str, Any]) -> None:
         some = train.rows(torch.arange(min(_ROWS_FOR_BATCH_NORM, len(train.items))))
         samples = samples.with_batch_norm_from(Batches(point, some), directory=out.path / DRAWS)
         shutil.rmtree(folder)
+    if device.type == "mps":
+        point.model.cpu()  # The Laplace approximation needs float64.
     laplace = tb.fit_laplace(point.model, LIKELIHOOD, Batches(point, train), subset="last_layer")
     predictions = {
         "point": tb.predict(point.model, Batches(point, test), LIKELIHOOD),
         "laplace": laplace.predict(Batches(point, test)),
         "sghmc": samples.predict(Batches(point, test)),
     }
-    results = report(predictions, test.labels.to(device), titles(flags), out)
+    results = report(predictions, test.labels, titles(flags), out)
     sizes = {"num_train": len(train.items), "num_test": len(test.items), "ranks": ranks}
     out.finish(sizes | results | {"classes": train.classes, "seconds": seconds}, flags)
     print(f"The {len(samples)} draws are in {out.path / DRAWS}")

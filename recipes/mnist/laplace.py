@@ -62,6 +62,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: dict[str, Any]) -> None:
     device, out = checked_device(flags["device"]), OutputFolder(flags["out"], PLOTS)
     train, test, fashion = load_data(flags)
+    if device.type == "mps":
+        raise UsageError("Apple's GPUs lack the float64 that this recipe needs. Use --device cpu.")
     out.prepare(resuming=False)
     train, test = (
         Digits(images.to(device) / 255, labels.to(device)) for images, labels in (train, test)

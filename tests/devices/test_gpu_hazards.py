@@ -95,6 +95,28 @@ for setting in (
     assert run_python(script).split() == ["True"] * 6
 
 
+@pytest.mark.slow
+def test_a_model_that_reads_the_older_switches_gets_a_fix_that_works():
+    def run(model):
+        train(model, SAMPLERS["HMC"](model.parameters()), GAUSSIAN, Y, 1)
+
+    with pretend("cuda"):
+        model = network("cuda")
+        model.register_forward_hook(lambda *_: Noting.seen.add(BACKENDS.cudnn.allow_tf32))
+        with pytest.raises(RuntimeError, match="Turn those off first"):
+            run(model)
+    script = """
+import torch
+from torch_bayes.devices import without_tf32
+
+torch.set_float32_matmul_precision("high")
+torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+with without_tf32(torch.device("cuda")), torch.backends.cudnn.flags(enabled=False):
+    print(torch.backends.cuda.matmul.allow_tf32)
+"""
+    assert run_python(script).split() == ["False"]
+
+
 def test_a_recurrent_layer_in_eval_mode_gets_the_fix():
     with pretend("cuda"):
         model = Recurrent().cuda().eval()

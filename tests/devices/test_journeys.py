@@ -1,6 +1,7 @@
 """The public API gives the CPU's results on a pretend GPU, and on a real one where there is one."""
 
 import inspect
+import re
 from unittest import mock
 
 import journeys
@@ -23,7 +24,10 @@ SLOW += (
     "unlabelled",
     "graphs",
     "storing",
+    "generating",
 )
+#: These draw from a real device's own generator, which has other numbers than the CPU's.
+OWN_RANDOM_NUMBERS = ("distilling", "teacher", "penalty", "diagnostics", "suggest")
 #: Classes that the journeys meet only as results, bases or protocols.
 NEVER_BUILT = """
     Adjustment Advice Calibration Comparison Convergence DivergenceError Evidence Finding Generation
@@ -64,12 +68,12 @@ def test_on_pretend_devices(name, tmp_path):
             assert_as_on_the_cpu(name, device, expected, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 def test_on_a_real_device(tmp_path, subtests):
     device = torch.accelerator.current_accelerator().type
     for name in journeys.JOURNEYS:
-        # These draw from the device's own generator, which has other numbers than the CPU's.
-        differs = name.startswith(("distilling", "penalty", "diagnostics")) or "suggest" in name
+        differs = any(word in name for word in OWN_RANDOM_NUMBERS)
         with subtests.test(name):
             (folder := tmp_path / name).mkdir()
             if differs:
@@ -81,4 +85,4 @@ def test_on_a_real_device(tmp_path, subtests):
 def test_every_public_class_has_a_journey():
     source, members = inspect.getsource(journeys), vars(tb)
     classes = {name for name in tb.__all__ if isinstance(members[name], type)}
-    assert {name for name in classes if f"tb.{name}" not in source} <= set(NEVER_BUILT)
+    assert {name for name in classes if not re.search(rf"tb\.{name}\b", source)} <= set(NEVER_BUILT)

@@ -16,6 +16,8 @@ import torch_bayes as tb
 from support import assert_same_bits, run_python
 from torch_bayes.kernels import threads
 from torch_bayes.recipes import cli
+from torch_bayes.samples import directory
+from torch_bayes.storage import writing
 
 GAUSSIAN = tb.Gaussian(0.3)
 
@@ -62,25 +64,47 @@ def test_without_openmp_the_kernel_keeps_its_threads(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list mapped files")
-def test_a_held_snapshot_maps_no_file(tmp_path):
+def test_on_windows_a_held_snapshot_maps_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(directory, "_DELETES_MAPPED_FILES", False)
     held = collected("cpu", GAUSSIAN, Y, directory=tmp_path)[0].snapshot(0)
     mapped = [own.path for own in psutil.Process().memory_maps() if tmp_path.name in own.path]
     assert (len(held) > 0, mapped) == (True, [])
 
 
-def test_thinning_waits_for_a_reader_to_let_go(tmp_path, monkeypatch):
-    refusals, unlink = iter(range(3)), Path.unlink
+@pytest.fixture
+def hold_files(monkeypatch):
+    """Has that many deletions refused, as Windows does while a file is open."""
 
-    def as_on_windows(path, **options):
-        if path.suffix == ".safetensors" and next(refusals, None) is not None:
-            (error := PermissionError("The file is being used by another process")).winerror = 32
-            raise error
-        unlink(path, **options)
+    def hold(count):
+        refusals, unlink = iter(range(count)), Path.unlink
 
-    monkeypatch.setattr(Path, "unlink", as_on_windows)
-    samples = collected("cpu", GAUSSIAN, Y, directory=tmp_path, max_samples=2)[0]
+        def as_on_windows(path, **options):
+            if path.suffix == ".safetensors" and next(refusals, None) is not None:
+                (error := PermissionError("It is being used by another process")).winerror = 32
+                raise error
+            unlink(path, **options)
+
+        monkeypatch.setattr(Path, "unlink", as_on_windows)
+        monkeypatch.setattr(writing, "_PAUSE", 0)
+
+    return hold
+
+
+@pytest.mark.parametrize("refusals", [1, 100])
+def test_a_held_file_is_deleted_later(refusals, hold_files, tmp_path):
+    hold_files(refusals)
+    samples = collected("cpu", GAUSSIAN, Y, steps=8, directory=tmp_path, max_samples=2)[0]
     assert len(list(tmp_path.glob("*.safetensors"))) == len(samples) <= 2
-    assert next(refusals, None) is None
+
+
+def test_a_file_that_is_held_for_good_does_not_stop_the_run(hold_files, tmp_path):
+    expected = collected("cpu", GAUSSIAN, Y, steps=8, max_samples=2)[0]
+    torch.manual_seed(0)
+    hold_files(10**9)
+    with pytest.warns(UserWarning, match="Another program has dropped draws open"):
+        found = collected("cpu", GAUSSIAN, Y, steps=8, directory=tmp_path, max_samples=2)[0]
+    torch.testing.assert_close(found.stack(), expected.stack())
+    assert len(tb.Samples.load(tmp_path, found.model)) > len(found)
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ RIVALS = WRITERS | {"add": lambda f: tb.Samples(mlp(), tb.Categorical(), directo
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
 
 
 def at_the_second_draw(monkeypatch, action):

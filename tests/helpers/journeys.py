@@ -1,6 +1,7 @@
 """Short uses of the whole public API. Each takes a device and a folder, and gives its results."""
 
 import functools
+import warnings
 
 import torch
 from torch import distributions, nn
@@ -260,9 +261,75 @@ class Recurrent(nn.Module):
     laplace=lambda model, _: (
         tb.Laplace(model, tb.Gaussian(0.3), structure="diag").fit((X, Y)).log_evidence()
     ),
+    laplace_while_training=lambda model, _: tb.train_with_evidence(
+        model.eval(), tb.Gaussian(0.3), (X, Y), steps=2, structure="diag"
+    ).log_evidence(),
+    each_example=lambda model, _: step_by_examples(model.eval()),
+    teacher=lambda model, _: taught_by(model.eval()),
+    served=lambda model, _: slope_of_the_served(model),
 )
 def recurrent(run, device, folder):
     return run(Recurrent().to(device), folder)
+
+
+def step_by_examples(model):
+    closure = tb.per_example_closure(model, tb.Gaussian(0.3), (X[:4], Y[:4]))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")  # vmap's, of any LSTM.
+        return tb.SGFS(model.parameters(), 0.01, **COMMON).step(closure)
+
+
+def taught_by(teacher):
+    student = network(teacher.last.weight.device, 2)
+    sampler, optimizer = (
+        SAMPLERS["SGHMC"](teacher.parameters()),
+        torch.optim.SGD(student.parameters()),
+    )
+    distiller = tb.Distiller(
+        teacher, sampler, student, optimizer, likelihood=tb.Gaussian(0.3), seed=0
+    )
+    distiller.fit((X, Y), steps=2, batch_size=8)
+    return list(teacher.parameters())
+
+
+def slope_of_the_served(model):
+    (samples := tb.Samples(model, tb.Gaussian(0.3))).add()
+    x = X.to(model.last.weight.device, copy=True).requires_grad_()
+    return torch.autograd.grad(samples.as_module()(x)["mean"].sum(), x)
+
+
+@journey
+def settings_from_the_device(device, folder):
+    model, x, one = network(device), X.to(device), torch.ones(1).to(device)
+    sampler = tb.SGLD(model.parameters(), 0.01 * one[0], **COMMON | {"prior_precision": one})
+    box, weighted = tb.UniformBox(x.amin(0), x.amax(0)), tb.Categorical(weight=one.repeat(3))
+    trained = train(model, sampler, tb.Gaussian(x.std()), Y, 2)
+    return trained, box.high, weighted.loss(x, LABELS.to(device))
+
+
+@journey
+def float64_targets(device, folder):
+    samples, y = collected(device, tb.Gaussian(0.3), Y)[0], Y.double()
+    return tb.score(samples.predict([(X, y)]), y), samples.likelihood.loss(Y.to(device), y)
+
+
+@journey
+def generating(device, folder):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {
+        "vocab_size": 9,
+        "n_embd": 4,
+        "n_layer": 1,
+        "n_head": 1,
+        "bos_token_id": 0,
+        "eos_token_id": None,
+    }
+    samples = tb.Samples(model := GPT2LMHeadModel(GPT2Config(**sizes)).to(device))
+    for _ in range(2):
+        model.lm_head.weight.data.mul_(3)
+        samples.add()
+    return samples.generate(torch.tensor([[1, 2]]).to(device), max_new_tokens=2).entropy
 
 
 @journey(kron="kron", diag="diag", full="full", gram="gram")

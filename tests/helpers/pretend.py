@@ -125,6 +125,8 @@ class Device(TorchFunctionMode):
 
     def move(self, tensor, on, dtype=None, copy=False, **rest):
         dtype = dtype or tensor.dtype
+        if self.kind == "mps" and dtype == torch.float64 and is_on(tensor):
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype, even on its way out")
         if on == is_on(tensor):
             out = tensor.to(dtype, copy=copy, **rest)
         else:  # non_blocking tells a graph that this is a transfer, even in a trace.
@@ -298,15 +300,16 @@ def uncompiled(function, **_):
 
 
 CUDA = {
-    **dict.fromkeys(("Stream", "current_stream", "default_stream", "synchronize"), nothing),
+    **dict.fromkeys(("current_stream", "default_stream", "synchronize"), nothing),
     **dict.fromkeys(("device_of", "stream"), lambda *_: contextlib.nullcontext()),
     **dict.fromkeys(("memory_reserved", "memory_allocated"), lambda *_: 0),
     "device": type("device", (contextlib.nullcontext,), {}),
+    "Stream": type("Stream", (contextlib.nullcontext,), {}),
     "CUDAGraph": Graph,
     "graph": capture,
     "is_current_stream_capturing": lambda: state.capturing is not None,
     "mem_get_info": lambda *_: (8 << 30, 8 << 30),
-    "get_device_properties": lambda *_: types.SimpleNamespace(total_memory=8 << 30),
+    "get_device_properties": lambda *_: types.SimpleNamespace(total_memory=8 << 30, major=9),
     "get_sync_debug_mode": lambda: state.sync_debug_mode,
     "set_sync_debug_mode": lambda mode: setattr(state, "sync_debug_mode", mode in (1, "error")),
 }
@@ -341,7 +344,7 @@ def pretend(kind):
             mock.patch.multiple(
                 getattr(torch, kind), **GENERATORS, **(CUDA if kind == "cuda" else {})
             ),
-            mock.patch.object(torch, "Generator", Generator),
+            mock.patch.multiple(torch, Generator=Generator, Event=mock.Mock),
             mock.patch.object(torch, "_cudnn_rnn_flatten_weight", flatten_recurrent_weights),
             mock.patch.object(torch, "compile", uncompiled),
             mock.patch.object(cudnn.m, "is_acceptable", is_acceptable),

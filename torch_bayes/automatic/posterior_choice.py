@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributions import InverseGamma
-from torch.utils.flop_counter import FlopCounterMode
 
 from ..data.batches import Batch, Forward
 from ..likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
@@ -84,6 +83,8 @@ def choose(
     can_join: bool,
 ) -> PosteriorPlan:
     """``can_join`` says whether the data can be had as one batch."""
+    from torch.utils.flop_counter import FlopCounterMode  # It loads Triton.
+
     with FlopCounterMode(display=False) as counter:
         predict(model, (first.inputs, None), likelihood, forward=forward)
     owners = [m for m in model.modules() if any(p.requires_grad for p in m.parameters(False))]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from ..checks import as_count
+from ..devices import placed
 
 NO_INPUTS = "There are no inputs: x is empty, or an iterator that has been used up."
 ONE_GRAPH = (
@@ -52,7 +53,7 @@ class Batch(NamedTuple):
         return Batch(_rows(self.inputs, index, size), _rows(self.targets, index, size))
 
     def to(self, device: torch.device | None) -> "Batch":
-        return self.mapped(lambda tensor: tensor.to(device))
+        return self.mapped(lambda tensor: placed(tensor, device))
 
     def mapped(self, function: Callable[[Any], Any], kind: type = Tensor) -> "Batch":
         """With ``function`` applied to each part of that kind, however deeply it is nested."""

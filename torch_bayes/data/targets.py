@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..devices import placed
+
 IGNORED = -100
 """The class label that counts for nothing, as in ``torch.nn.functional.cross_entropy``."""
 
@@ -22,8 +24,8 @@ class Observed(NamedTuple):
     std: Tensor | None = None
 
     def shaped(self, shape: torch.Size, device: torch.device) -> "Observed":
-        y = matched(self.y, shape).to(device)
-        mask, std = (None if t is None else t.reshape(shape).to(device) for t in self[1:])
+        y = placed(matched(self.y, shape), device)
+        mask, std = (None if t is None else placed(t.reshape(shape), device) for t in self[1:])
         return Observed(y, mask, std)
 
     def filled(self, value: Tensor | float) -> Tensor:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, defau
 
 from ..checks import as_count, as_real
 from ..data.batches import Batch, as_batch, batches, is_one_batch
+from ..devices import host_float64
 from ..randomness import seeded
 
 
@@ -82,8 +83,8 @@ class UniformBox:
         high: float | Sequence[float] | Tensor,
         count: int | None = None,
     ) -> None:
-        self.low = torch.as_tensor(low, dtype=torch.float64, device="cpu")
-        self.high = torch.as_tensor(high, dtype=torch.float64, device="cpu")
+        self.low = host_float64(low)
+        self.high = host_float64(high)
         try:
             self.width = self.high - self.low
         except RuntimeError:

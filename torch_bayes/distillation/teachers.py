@@ -10,6 +10,7 @@ from ..checks import DivergenceError
 from ..compiling.objective import Loss
 from ..data.batches import Batch, Forward, call_model, device_of
 from ..data.examples import check_finite
+from ..devices import needs_cudnn_off, without_cudnn
 from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
 from ..likelihoods.checking import TargetCheck
@@ -94,7 +95,8 @@ class ChainTeacher:
             loss.backward()
             return loss
 
-        loss = self.sampler.step(closure)
+        with without_cudnn(needs_cudnn_off(self.model)):
+            loss = self.sampler.step(closure)
         if not math.isfinite(value := loss.item()):
             try:
                 check_finite(batch, self.likelihood.known_values)

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from ..checks import DivergenceError
 from ..data.batches import batches, call_model, is_one_batch
 from ..data.feed import Feed
+from ..devices import needs_cudnn_off, without_cudnn
 from ..models.derivatives import InnerDerivatives
 from ..randomness import seeded
 from .evidence import Hyperparameters, tune
@@ -61,7 +62,11 @@ def train_by_adam(
     for number in range(_ROUNDS):
         likelihood = problem.likelihood_at(hyper)
         decays = {name: (hyper.precisions[name] / targets).to(p) for name, p in params.items()}
-        with seeded(seed, "round", number, device=device), torch.enable_grad():
+        with (
+            seeded(seed, "round", number, device=device),
+            torch.enable_grad(),
+            without_cudnn(needs_cudnn_off(model)),
+        ):
             for step in range(number * steps // _ROUNDS, (number + 1) * steps // _ROUNDS):
                 inputs, labels = next(stream).to(device)
                 assert labels is not None

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..checks import as_real
 from ..data.labels import Labelling, Labels
 from ..data.targets import IGNORED, Target
-from ..devices import placed
+from ..devices import host_float64, placed
 from ..prediction import ClassPrediction, Prediction
 from .base import Likelihood, RowTerms, precise, warn_if_squashed
 from .hessians import OutputHessian, by_position
@@ -60,7 +60,7 @@ class Categorical(Likelihood):
         if (label_smoothing := as_real("label_smoothing", label_smoothing)) > 1:
             raise ValueError(f"label_smoothing must lie in [0, 1], but is {label_smoothing}.")
         if weight is not None:
-            weight = torch.as_tensor(weight, dtype=torch.float64, device="cpu").detach().clone()
+            weight = host_float64(weight).detach().clone()
             if (
                 weight.ndim != 1
                 or not (weight.isfinite() & (weight >= 0)).all()

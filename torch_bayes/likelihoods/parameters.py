@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to
 
 from ..checks import as_count
-from ..devices import moved
+from ..devices import host_float64, moved
 from .validation import validated_if_readable
 
 Parameter = float | Sequence[float] | Tensor | Distribution
@@ -137,7 +137,7 @@ def checked_value(name: str, value: Any, positive: bool) -> Tensor:
             f"A tensor for {name} is fixed. To sample it, give its prior in its place, such as "
             "torch.distributions.HalfNormal(1.0)."
         )
-    own = torch.as_tensor(value, dtype=torch.float64, device="cpu").clone()
+    own = host_float64(value).clone()
     if positive and (own.ndim > 1 or not own.numel() or not (own.isfinite() & (own > 0)).all()):
         raise ValueError(
             f"{name} must be a finite number above 0, or one for each output, not {own.tolist()}."

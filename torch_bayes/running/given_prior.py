@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..data.batches import device_of
-from ..devices import moved
+from ..devices import host_float64, moved
 from ..priors import Prior
 from ..priors.prior import is_centred_gaussian
 from ..samplers import Sampler, groups
@@ -62,7 +62,7 @@ def move_gaussians(prior: Prior, sampler: Sampler, centred: bool) -> Prior | Non
             precision = part["prior_precision"]
             if _spelling_read_by(sampler, group) == "weight_decay":
                 own |= {"weight_decay": precision / group["num_data"], "prior_precision": None}
-            rate = 1 / torch.as_tensor(precision, dtype=torch.float64, device="cpu").mean().item()
+            rate = 1 / host_float64(precision).mean().item()
             hyperprior = {"gibbs": (1.0, rate)} if centred else {}
             sampler.param_groups.append(hyperprior | group | part | own)
     for group in old:

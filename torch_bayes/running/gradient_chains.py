@@ -14,7 +14,7 @@ from ..compiling.replay import Replay
 from ..compiling.tracing import Function, over_chains, restoring
 from ..data.batches import Batch
 from ..data.minibatches import Minibatches
-from ..devices import placed, wide_device
+from ..devices import host_float64, placed, wide_device
 from ..kernels import stream_keys
 from ..randomness import seeded
 from ..samplers import bounds, groups
@@ -117,9 +117,7 @@ class GradientChains(Chains):
                 continue
             group |= {"weight_decay": 0.0, "prior_precision": None}
             each = (groups.weight_decay(holder.param_groups[index]) for holder in self._holders)
-            decays = torch.stack(
-                [torch.as_tensor(d, dtype=torch.float64, device="cpu") for d in each]
-            )
+            decays = torch.stack([host_float64(d) for d in each])
             for stack in stacks.intersection(group["params"]):
                 shape = (self.count, *[1] * (stack.ndim - decays.ndim), *decays.shape[1:])
                 if stack not in self._decays:

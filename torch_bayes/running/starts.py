@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from ..data.batches import device_of
+from ..devices import host_float64
 from ..priors.padding import restore_padding
 from ..randomness import seeded
 from ..samplers import groups
@@ -62,7 +63,7 @@ def _priors(subject: Subject, template: Template, names: list[str]) -> dict[str,
     given = {} if template.penalty is None else template.penalty.distributions
     priors: dict[str, Distribution] = {}
     for group in template.sampler.param_groups:
-        precision = torch.as_tensor(groups.precision(group), dtype=torch.float64, device="cpu")
+        precision = host_float64(groups.precision(group))
         for param, name in ((param, params[param]) for param in group["params"] if param in params):
             if name[6:] in given:
                 priors[name] = given[name[6:]]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from ..checks import as_count, as_seed
+from ..devices import host_float64
 from ..distributed import shards
 from ..distributed.ranks import Ranks, has_peers, ranks_holding
 from ..priors.padding import row_of
@@ -196,8 +197,8 @@ class Sampler(torch.optim.Optimizer):
     def precisions(self) -> dict[str, Tensor]:
         """The prior precisions that Gibbs steps sample, by their group's name."""
         return {
-            f"{group.get('name', f'group {index}')}.precision": torch.as_tensor(
-                groups.precision(group), dtype=torch.float64, device="cpu"
+            f"{group.get('name', f'group {index}')}.precision": host_float64(
+                groups.precision(group)
             )
             for index, group in enumerate(self.param_groups)
             if group.get("gibbs")

@@ -53,9 +53,12 @@ def learning_rate(group: Group) -> float:
 
 
 def lr_on_device(group: Group) -> Tensor | None:
-    """The group's lr if it lives on an accelerator, where reading it would stall the host."""
+    """The group's lr if it lives on an accelerator, where reading it would stall the host.
+
+    On Apple's GPUs it is read all the same, as the rule is worked out in float64.
+    """
     lr = group["lr"]
-    return lr if isinstance(lr, Tensor) and not lr.is_cpu else None
+    return lr if isinstance(lr, Tensor) and not (lr.is_cpu or lr.is_mps) else None
 
 
 def restored(group: Group, saved: Group) -> Group:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..checks import check_fits
 from ..data.batches import Forward, as_batch, call_model, device_of
+from ..devices import needs_cudnn_off, without_cudnn
 from ..likelihoods import Likelihood
 from ..likelihoods.base import checked_likelihood
 from ..models.replicas import replica
@@ -80,7 +81,8 @@ def per_example_closure(
             losses = None
         # Losses with a graph came by parameters that have no stand-in, such as the likelihood's.
         if losses is None or losses.requires_grad:
-            losses = torch.stack([loss_of(subject, place) for place in places])
+            with without_cudnn(needs_cudnn_off(model)):
+                losses = torch.stack([loss_of(subject, place) for place in places])
             return losses * shares.to(losses)  # The step loops over these.
         shares = shares.to(losses)
         for name, param in params.items():

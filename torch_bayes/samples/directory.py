@@ -1,7 +1,9 @@
 """Draws in a directory, with a file for each, and the locks of those who write there."""
 
 import contextlib
+import functools
 import re
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -11,7 +13,7 @@ from typing import Self
 import torch
 
 from ..storage import files
-from ..storage.writing import locked, remove_unfinished, when_let_go
+from ..storage.writing import is_in_use, locked, remove_unfinished, when_let_go
 from .journal import Journal, held
 from .ledger import Draw
 from .snapshots import Snapshot
@@ -19,6 +21,7 @@ from .stores import Description, DroppedError, Parts, description_in
 
 SECONDS_TO_WAIT = 120  # For a draw that another rank is still writing.
 _SECONDS_AT_THE_DOOR = 1  # Writers of single chains hold the whole directory's lock for a moment.
+_DELETES_MAPPED_FILES = sys.platform != "win32"  # Mapping takes less memory than a copy.
 
 
 class DirectoryStore:
@@ -37,6 +40,8 @@ class DirectoryStore:
         self._journals: dict[int, Journal] = {}
         self._claimed_before: set[int] = set()
         self._is_owned = False
+        #: Files of dropped draws, which Windows keeps for as long as a program has them open.
+        self._in_use: set[Path] = set()
 
     def scan(self) -> Iterator[tuple[Draw, Description]]:
         """The draws, and at the end a warning if any are missing."""
@@ -85,6 +90,7 @@ class DirectoryStore:
             self._is_owned = True
             try:
                 yield
+                self._remove_the_last_in_use()
             finally:
                 self._is_owned = False
 
@@ -105,9 +111,13 @@ class DirectoryStore:
                 journal.enter(() if known else sorted(listed), added=False)  # It was emptied.
                 self._claimed_before.add(chain)
             yield
+            if thorough:
+                self._remove_the_last_in_use()
 
     def write(self, draw: Draw, shapes: Snapshot, parts: Parts, description: Description) -> None:
-        if (path := self._path(draw.chain, draw.number)).exists():
+        if (path := self._path(draw.chain, draw.number)) in self._in_use:
+            when_let_go(functools.partial(self._remove, path))
+        if path.exists():
             raise self._changed(f"added {path}")
         layout = {name: (tensor.dtype, tensor.shape) for name, tensor in shapes.items()}
         metadata = description | {"draw": draw._asdict()}
@@ -141,7 +151,8 @@ class DirectoryStore:
         try:
             with files.reading(path, "draw") as file:
                 if _record_of(file) == draw:
-                    # Windows cannot delete a file for as long as a tensor maps it.
+                    if _DELETES_MAPPED_FILES:
+                        return file.tensors()
                     with torch.inference_mode(False):
                         return {name: own.clone() for name, own in file.tensors().items()}
         except FileNotFoundError:
@@ -157,10 +168,32 @@ class DirectoryStore:
 
     def delete(self, draw: Draw) -> None:
         self._journal(draw.chain).enter([draw.number], added=False)
-        when_let_go(lambda: self._path(draw.chain, draw.number).unlink(missing_ok=True))
+        for path in {*self._in_use, self._path(draw.chain, draw.number)}:
+            try:
+                self._remove(path)
+            except PermissionError as error:
+                if not is_in_use(error):
+                    raise
+                self._in_use.add(path)
+
+    def _remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        self._in_use.discard(path)
+
+    def _remove_the_last_in_use(self) -> None:
+        try:
+            for path in sorted(self._in_use):
+                when_let_go(functools.partial(self._remove, path))
+        except PermissionError:
+            names = ", ".join(sorted(path.name for path in self._in_use))
+            warnings.warn(
+                f"Another program has dropped draws open in {self.directory}: {names}. Close it "
+                "and delete them, or they will be loaded with the rest.",
+                stacklevel=2,
+            )
 
     def _holds(self, chain: int | str, known: list[Draw]) -> bool:
-        paths = set(self.directory.glob(f"chain{chain}-draw*.safetensors"))
+        paths = set(self.directory.glob(f"chain{chain}-draw*.safetensors")) - self._in_use
         return paths == {self._path(draw.chain, draw.number) for draw in known}
 
     def _clear_up(self, own: int) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..checks import as_count
 from ..data.batches import Forward, call_model
+from ..devices import without_cudnn
 from ..likelihoods.base import checked_likelihood, precise
 from ..models.batching import Batchable, breadth, leave_fast_paths
 from ..models.replicas import replica
@@ -72,6 +73,7 @@ class PosteriorModule(nn.Module):
         #: The user's tensors, until a call has shown that the forward pass does not reach them.
         self._originals = [members[name] for name in varying]
         self._is_batched = True
+        self._is_recurrent = any(isinstance(own, nn.RNNBase) for own in self.network.modules())
         self.eval()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,7 +98,10 @@ class PosteriorModule(nn.Module):
                 return self._average(
                     self.network, x, at_once, self._is_batched and not is_exporting
                 )
-        with refusing(self._originals) if self._originals else contextlib.nullcontext():
+        with (
+            refusing(self._originals) if self._originals else contextlib.nullcontext(),
+            without_cudnn(self._is_recurrent and self.shares.is_cuda and torch.is_grad_enabled()),
+        ):
             result = self._on_a_spare(x)
         self._originals = []
         return result

@@ -59,14 +59,18 @@ def replacing(path: Path, *, owned: bool = False) -> Iterator[BinaryIO]:
         when_let_go(lambda: temporary.replace(path))
 
 
-def when_let_go(change: Callable[[], object]) -> None:
+def is_in_use(error: PermissionError) -> bool:
     """Windows refuses to delete or replace a file while a reader, or a virus scanner, has it."""
+    return getattr(error, "winerror", None) is not None
+
+
+def when_let_go(change: Callable[[], object]) -> None:
     for _ in range(_TRIES):
         try:
             change()
             return
         except PermissionError as error:
-            if getattr(error, "winerror", None) is None:
+            if not is_in_use(error):
                 raise
         time.sleep(_PAUSE)
     change()

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
+from pretend import pretend
 
 import torch_bayes as tb
 from ranks import torchrun
@@ -86,6 +87,15 @@ def test_every_method_learns_an_easy_task(task, rate, request, tmp_path):
     assert len(draws := list((tmp_path / "out").glob("draws*/*.safetensors"))) == 3
     if task == "images":  # Its statistics come from one pass over the data, in one batch.
         assert safetensors.torch.load_file(draws[0])["model.bn1.num_batches_tracked"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_on_pretend_devices(device, images, tmp_path):
+    with pretend(device):
+        flags = *images, "--adamw-lr", 0.01, "--device", device
+        results = run_recipe("finetune", tmp_path / "out", *flags, plots=1)
+    assert [results[method]["accuracy_percent"] for method in METHODS] == [100] * 3
 
 
 @pytest.mark.slow
