@@ -17,6 +17,7 @@ _FUSED, _IN_TORCH = (4.5e-11, 6e-6), (1e-10, 3e-4)
 _SECONDS = 36.0  # Of all the chains together, at an effort of 1.
 _MOST_SECONDS = 1500.0  # Past this, even the fewest steps on all the data take too long.
 _CHAINS, _DRAWS, _LEAST_IN_TORCH = 4, 250, 4000
+_LEAST_FUSED = 600  # At any effort. A shorter run would stay in torch, and take far longer.
 _GAIN, _SHAPE = 1.5, 2.0  # A weight's sd is about gain/√inputs, under a Gamma of that shape.
 # Classes gain from logits that may be steep. This further gain is shared among a deep net's layers.
 _GAIN_FOR_CLASSES, _SHAPE_FOR_CLASSES = 8.0, 4.0
@@ -106,6 +107,7 @@ def choose(
         return PosteriorPlan(1, every * _MINIBATCH_DRAWS, _MINIBATCH_DRAWS, every, _BATCH)
 
     steps = effort * min(max(_SECONDS / step, least), pace.most_steps)
+    steps = max(steps, _LEAST_FUSED if is_dense else 0)
     draws = min(_DRAWS, max(25, int(steps / 40)))
     every = math.ceil((1 - pace.warmup_share) * steps / draws)
     warmup = every * math.ceil(max(200, pace.warmup_share * steps) / every)
