@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import gc
+import os
 import sys
 
 import pytest
@@ -22,6 +24,7 @@ settings.load_profile("seeded")
 
 # The tensors are small, and spinning threads slow a busy machine many times over.
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # For scikit-learn, and for the processes started.
 
 
 def pytest_addoption(parser):
@@ -40,6 +43,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("real_gpu")]
         for node in {node for item in items for node in item.listchain()}:
             node.own_markers[:] = [mark for mark in node.own_markers if not needs_cuda(mark)]
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk through all the imported libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ def student_parts(outputs, steps, unit=nn.Tanh):
 
 
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_the_student_learns_the_variance_that_grows_away_from_the_data():
     x = torch.linspace(-1, 1, 10).unsqueeze(1)
     y = 0.5 * x + 0.5 * torch.randn(10, 1)
@@ -74,7 +75,7 @@ def test_the_student_learns_a_logistic_posterior_found_by_quadrature():
     assert_close(distiller.predict(GRID).probs[:, 1], expected, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("draws", [None, 1])
+@pytest.mark.parametrize("draws", [None, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("likelihood", "expected"),
     [

@@ -191,10 +191,15 @@ def test_other_devices_get_the_reference_and_steps_wait_for_no_value():
         sgld(model, fused=True)
 
 
-def test_import_is_light_and_threads_forks_and_a_missing_cache_are_safe():
+def test_import_is_light():
+    loaded = run_python("import sys, torch_bayes; print(*sys.modules)").split()
+    assert {"numba", "triton", "matplotlib", "torchvision", "scipy"} & set(loaded) == set()
+
+
+@pytest.mark.slow
+def test_threads_forks_and_a_missing_cache_are_safe():
     code = """
-import sys, torch, torch_bayes as tb
-assert not {"numba", "triton", "matplotlib", "torchvision", "scipy"} & set(sys.modules)
+import torch, torch_bayes as tb
 torch.set_num_threads(3)
 theta = torch.zeros(500_000, requires_grad=True)
 sampler = tb.SGLD([theta], 0.5, num_data=1, weight_decay=0, fused=True)

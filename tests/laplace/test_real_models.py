@@ -95,6 +95,7 @@ def test_timms_resnet18():
 
 
 @pytest.mark.filterwarnings("ignore:On its own training examples")
+@pytest.mark.slow
 def test_distilbert():
     transformers = pytest.importorskip("transformers")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -113,6 +113,7 @@ def test_wider_networks(seed, activation, count, structure):
 
 @pytest.mark.chaotic
 @pytest.mark.usefixtures("_digits_read_once")
+@pytest.mark.slow
 def test_minibatches_of_digits():
     train, test = (Digits(x / 255, y) for x, y in read_bundled())
     loader, model = DataLoader(TensorDataset(*train), 50, shuffle=True), network(784, 30, 10)

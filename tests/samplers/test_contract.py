@@ -24,7 +24,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cut short at max_depth")
 
 VARIANTS = [
     pytest.param(
-        (sampler, options), id="-".join([sampler.__name__, *options]).replace("fused", "plain")
+        (sampler, options),
+        id="-".join([sampler.__name__, *options]).replace("fused", "plain"),
+        # The update in plain torch is the same code for every sampler.
+        marks=[pytest.mark.slow] * ("fused" in options and sampler is not tb.SGHMC),
     )
     for sampler in [*SAMPLERS, LeimkuhlerMatthews]
     for options in ({}, {"fused": False}, {"adjusted": True})

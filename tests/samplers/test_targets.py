@@ -113,6 +113,7 @@ def test_noise_ten_percent_off_is_caught(sampler_class, target, factor, monkeypa
         target(sampler_class)
 
 
+@pytest.mark.slow
 def test_plain_torch_samples_the_target(sampler_class):
     correlated_gaussian(sampler_class, fused=False)
 

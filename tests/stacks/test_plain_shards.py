@@ -1,5 +1,6 @@
 """An update in plain torch gives one chain, in one process, over DDP and over FSDP2."""
 
+import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,6 +28,7 @@ def on_ranks_plain(rank, folder):
     return wide, moved(sharded(network(torch.bfloat16)), rank, RANKS)
 
 
+@pytest.mark.slow
 def test_a_plain_update_is_the_same_chain_on_any_ranks(results):
     for wide, narrow in results[on_ranks_plain]:
         assert_equal_to_rounding(wide, 2 * [moved(network())])

@@ -76,6 +76,7 @@ def test_the_bundled_digits_give_a_table_results_plots_and_a_plain_student(tmp_p
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+@pytest.mark.slow
 def test_an_interrupted_and_then_killed_run_resumes_to_the_same_result(tmp_path, data, capsys):
     flags, out = ["--data", str(data), "--steps", "200", "--seed", "3"], tmp_path / "broken"
     run(tmp_path / "unbroken", *flags)

@@ -32,6 +32,7 @@ def test_mixture_finds_both_modes_and_small_steps_are_rarely_rejected(tmp_path):
 
 
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_ica_unmixes_the_heavy_sources(tmp_path, monkeypatch):
     keep_data(monkeypatch, ica, "mixed_sources")  # Some mixtures take more passes.
     results = run_recipe("ica", tmp_path, "--passes", 1000, plots=1)
@@ -40,6 +41,7 @@ def test_ica_unmixes_the_heavy_sources(tmp_path, monkeypatch):
 
 
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_ica_finds_the_gaussian_sources_unstable():
     """Their rotation is a slow random walk, whose spread takes many chains to measure."""
     (x, mixing), model = ica.mixed_sources(), ica.Unmixing(6)
@@ -71,6 +73,7 @@ def test_logistic_on_the_bundled_set(tmp_path):
 
 @pytest.mark.skipif(not DATA, reason="needs a9a in the folder TORCH_BAYES_DATA")
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_a9a_reaches_85_percent_within_one_pass(tmp_path):
     results = run_recipe("logistic", tmp_path, "--data", Path(DATA), "--passes", 1, plots=1)
     assert results["one_pass"]["accuracy"] > 0.845

@@ -77,6 +77,7 @@ def test_a_bounded_target_under_the_samplers_own_prior(name, length):
 
 
 @pytest.mark.parametrize("sampler_class", [functools.partial(tb.HMC, num_leapfrog=2), tb.NUTS])
+@pytest.mark.slow
 def test_a_step_so_long_that_only_the_weights_keep_it_right(sampler_class):
     """Leapfrog alone would give a variance of 1/(1 − ε²/4), which is 2.3."""
     theta, sampler = start(sampler_class, lr=1.5, warmup=0)
@@ -122,6 +123,7 @@ def test_nuts_goes_as_far_as_the_target_is_wide():
 
 
 @pytest.mark.parametrize(("rule", "most"), [({}, 0.7), ({"rule": "bernstein", "bound": 9}, 1)])
+@pytest.mark.slow
 def test_subsampling_keeps_a_means_posterior(rule, most):
     y = torch.randn(2000).double() + 1
     theta, sampler = start(
@@ -185,6 +187,7 @@ def test_the_joint_distribution_shows_a_broken_acceptance_rule(monkeypatch):
 
 
 @pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.slow
 def test_nuts_matches_the_reference_for_eight_schools(length):
     folder = Path(
         os.environ.get("TORCH_BAYES_DATA", ""),
