@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -52,7 +53,13 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _device(pytestconfig):
-    with pretend("cuda") if pytestconfig.getoption("pretend_cuda") else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if pytestconfig.getoption("pretend_cuda"):
+            stack.enter_context(pretend("cuda"))
+            skip = functools.partial(pytest.skip, "the pretend device has no mixed precision")
+            stack.enter_context(
+                mock.patch("torch.cuda.amp.common.amp_definitely_not_available", skip)
+            )
         yield
 
 

@@ -227,7 +227,9 @@ class Graph(TorchDispatchMode):
             out = func(*args, **kwargs)
             if not func.is_view and torch.Tag.inplace_view not in func.tags:
                 places = [tensor.detach() for tensor in tensors(out)]
-                self.tape.append(lambda: self.fill(places, func(*kept, **keywords)))
+                # The CPU's LSTM leaves out its workspace without gradients.
+                again = torch.enable_grad()(func.__call__) if torch.is_grad_enabled() else func
+                self.tape.append(lambda: self.fill(places, again(*kept, **keywords)))
             return out
 
     @staticmethod

@@ -214,6 +214,7 @@ def test_too_many_chains_or_draws_are_refused_with_what_fits(run, small_memory):
 
 @needs_cuda
 @pytest.mark.parametrize(("width", "rows"), [(500, 10), (50, 5000)], ids=["weights", "activations"])
+@pytest.mark.real_gpu
 def test_the_number_that_is_said_to_fit_does(run, traced, monkeypatch, width, rows):
     monkeypatch.setattr(memory, "free_memory", lambda device: 2 * 10**9)
     hidden = nn.Linear(3, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
@@ -230,6 +231,7 @@ def test_the_number_that_is_said_to_fit_does(run, traced, monkeypatch, width, ro
 
 @needs_cuda
 @pytest.mark.filterwarnings("ignore:TensorFloat32")
+@pytest.mark.real_gpu
 def test_a_compiled_run_gives_its_memory_back(run):
     model, before = nn.Linear(3, 500_000).cuda(), torch.cuda.memory_allocated()
     run(model, chains=50, steps=60, every=60, batch_size=1, compile=True)  # 400 MB of weights.

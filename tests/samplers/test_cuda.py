@@ -92,6 +92,7 @@ def test_a_gaussian_is_sampled_with_its_variance(make, dtype):
     assert_within_error(25 * theta.double() ** 2, 1, resolves=0.05)
 
 
+@pytest.mark.real_gpu
 def test_elements_past_two_billion_get_their_own_noise():
     if torch.cuda.mem_get_info()[0] < 24e9:
         pytest.skip("needs 24 GB of GPU memory")
@@ -166,6 +167,7 @@ def test_autograd_notices_the_update(make):
         stale.backward()
 
 
+@pytest.mark.real_gpu
 def test_without_a_c_compiler_the_default_falls_back_and_says_so_once(tmp_path):
     code = """
 import warnings, torch, torch_bayes as tb

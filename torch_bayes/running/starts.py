@@ -48,7 +48,7 @@ def starts(
         for name, tensor in scratch.members().items():
             if name in stacks:
                 stacks[name][chain] = tensor.detach()
-            elif not isinstance(init, str) and not torch.equal(tensor, own[name]):
+            elif not isinstance(init, str) and not torch.equal(tensor.cpu(), own[name].cpu()):
                 raise ValueError(
                     f"init gives another {name[6:]} than the model's, but it is not sampled, and "
                     "all chains share it. Load it into the model."
