@@ -46,8 +46,10 @@ def pytest_collection_modifyitems(config, items):
             node.own_markers[:] = [mark for mark in node.own_markers if not needs_cuda(mark)]
 
 
-def pytest_collection_finish():
-    """Every full collection of garbage would otherwise walk through all the imported libraries."""
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """The collector, and a sampler's search for its model, would walk all that is loaded so far."""
+    gc.collect()
     gc.freeze()
 
 

@@ -81,6 +81,7 @@ def test_yes_or_no_agrees_with_scikit_learn():
     gp = process().fit((x, y), tb.Bernoulli())
     peer = GaussianProcessClassifier(peer_of(gp), optimizer=None).fit(x, y)
     assert gp.log_evidence() == pytest.approx(peer.log_marginal_likelihood_value_)
+    pytest.importorskip("sklearn", "1.7")
     mean, variance = map(torch.tensor, peer.latent_mean_and_variance(new))
     quantiles = torch.special.ndtri((torch.arange(20_000.0) + 0.5) / 20_000).unsqueeze(1)
     expected = (mean + variance.sqrt() * quantiles).sigmoid().mean(0)

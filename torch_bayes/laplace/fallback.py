@@ -29,8 +29,9 @@ def vectorised_gradients(
     rows = torch.arange(batch.size(), device=network.device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        grads = torch.func.vmap(of_row, (0, 1), 1)(rows, directions.contiguous())
-    return [grads[name].reshape(*directions.shape[:2], -1) for name in names]
+        grads = torch.func.vmap(of_row, (0, 1))(rows, directions.contiguous())
+    # Not by out_dims=1, which in torch 2.11 fails on a gradient that is zero for every row.
+    return [grads[name].transpose(0, 1).reshape(*directions.shape[:2], -1) for name in names]
 
 
 def looped_gradients(

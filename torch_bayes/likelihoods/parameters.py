@@ -1,7 +1,6 @@
 """A likelihood's own parameters: fixed numbers, or unknown ones with a prior."""
 
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Self
 
 import torch
@@ -22,9 +21,10 @@ UNCONSTRAINED = "unconstrained."
 class OwnParameters(nn.Module):
     """A module whose unknown parameters are read and set in their own units."""
 
-    parameter_priors: Mapping[str, Distribution] = MappingProxyType({})
+    # These two are replaced, never changed. torch 2.11 cannot compile through a read-only proxy.
+    parameter_priors: Mapping[str, Distribution] = {}
     #: The fixed parameters, with whether each must be above 0.
-    _fixed: Mapping[str, bool] = MappingProxyType({})
+    _fixed: Mapping[str, bool] = {}
     unconstrained: nn.ParameterDict
 
     def add_parameter(self, name: str, value: Parameter, *, positive: bool = False) -> None:

@@ -42,4 +42,5 @@ def check_start(group: Group) -> None:
 
 def _is_outside(param: Tensor, low: float, high: float) -> bool:
     values = param.detach()  # Clamping rounds the bounds as the weights themselves are rounded.
-    return bool(shards.whole((values.clamp(low, high) != values).sum()))
+    is_inside = values.clamp(low, high) == values  # torch 2.11 has no != for shards.
+    return bool(shards.whole(is_inside.sum()) < values.numel())

@@ -129,7 +129,11 @@ class _Chorus:
         cache: Any = next((kwargs[name] for name in _caches_in(kwargs)), None)
         if self._caches or cache is None:
             return
-        self._caches = [copy.deepcopy(cache) for _ in self.others]
+        self._follow(cache, [copy.deepcopy(cache) for _ in self.others])
+
+    def _follow(self, cache: Any, others: list[Any]) -> None:
+        """Whenever a beam search reorders the first model's cache, the others' go with it."""
+        self._caches = others
         if hasattr(cache, "reorder_cache"):
             vars(cache)["reorder_cache"] = functools.partial(self._reorder, cache.reorder_cache)
 
@@ -149,7 +153,8 @@ class _Chorus:
                 own["encoder_outputs"] = (states.repeat_interleave(repeats, 0),)
             results.append(other(*args, **kwargs | own))
         if _caches_in(output) and not _caches_in(kwargs):  # The model has made its own.
-            self._caches = [result[_caches_in(result)[0]] for result in results]
+            first, *rest = (own[_caches_in(own)[0]] for own in (output, *results))
+            self._follow(first, rest)
         logits = [result.logits[:, -1] for result in (output, *results)]
         each = (raw := torch.stack(logits).float()).log_softmax(-1)
         weights = shares(self.weights, each)
