@@ -94,15 +94,15 @@ def test_equal_draws_give_the_models_text_under_a_penalty():
 
 def test_a_sequence_that_has_ended_has_no_uncertainty():
     samples = drawn(gpt())
-    whole = samples.generate(PROMPT, max_new_tokens=5)
+    prompts = torch.arange(1, 12)[:, None]
+    whole = samples.generate(prompts, max_new_tokens=5)
     end = whole.tokens[0, 0].item()
     samples.model.generation_config.eos_token_id = end
-    text = samples.generate(
-        PROMPT, generation_config=transformers.GenerationConfig(max_new_tokens=5)
-    )
-    assert end != whole.tokens[1, 0]
+    config = transformers.GenerationConfig(max_new_tokens=5)
+    text = samples.generate(prompts, generation_config=config)
+    assert (goes_on := whole.tokens[:, 0] != end).any()
     assert text.entropy[0, 0] == whole.entropy[0, 0]
-    assert text.entropy[0, 1:].count_nonzero() == 0 < text.entropy[1, 1]
+    assert text.entropy[0, 1:].count_nonzero() == 0 < text.entropy[goes_on, 1].min()
 
 
 def test_what_cannot_be_averaged_is_refused():
