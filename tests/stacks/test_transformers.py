@@ -51,13 +51,13 @@ def language_model():
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 5}
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates)
-    model = transformers.GPT2LMHeadModel(config)
-    model.loss_type = "ForCausalLM"  # Or the Trainer counts the first tokens, which have no loss.
-    return model
+    return transformers.GPT2LMHeadModel(config)
 
 
 def labels_for(model):
-    return TOKENS if isinstance(model, transformers.GPT2LMHeadModel) else LABELS
+    if not isinstance(model, transformers.GPT2LMHeadModel):
+        return LABELS
+    return TOKENS.index_fill(1, torch.tensor(0), -100)  # Or the Trainer may count first tokens.
 
 
 def trainer_for(model, folder, *, given=None, directory=None, strict=True, **settings):
