@@ -53,6 +53,7 @@ def test_a_loader_that_shuffles_resumes(tmp_path):
 
 
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_a_model_that_keeps_statistics_learns_from_minibatches(capsys):
     x = torch.randn(300, 4)
     model = nn.Sequential(nn.Linear(4, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))

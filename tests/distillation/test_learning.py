@@ -50,6 +50,7 @@ def test_the_student_learns_the_variance_that_grows_away_from_the_data():
 
 
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_the_student_learns_a_logistic_posterior_found_by_quadrature():
     x, y = torch.tensor([[-1.0], [0.5], [1.0]]), torch.tensor([0, 1, 1])
     slopes = torch.linspace(-10, 10, 2001)

@@ -89,6 +89,7 @@ def test_named_subsets(subset, names):
 
 @every_likelihood
 @pytest.mark.parametrize("case", ["linear", "conv, norms", "mixed sequence", "tied"])
+@pytest.mark.slow
 def test_results_do_not_depend_on_how_the_work_is_cut(case, likelihood, monkeypatch):
     monkeypatch.setattr(linearisation, "_BUDGET", {"cpu": 1})
     for module in (blocks, correlated, covariances, full):

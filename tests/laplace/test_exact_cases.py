@@ -128,6 +128,7 @@ def reset():
 
 
 @pytest.mark.skipif(not sys.platform.startswith("linux"), reason="reads /proc")
+@pytest.mark.slow
 def test_wide_heads_need_little_memory():
     code = """
 head, x = torch.nn.Linear(128, 3100), torch.randn(9, 128)

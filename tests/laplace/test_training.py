@@ -55,6 +55,7 @@ def test_a_hundred_points_and_a_poor_guess_of_the_noise(activation, guess, scale
     ("scales", "offset"), [([1e-6, 1e-6], 0), ([1, 1], 3000), ([0.01, 1000], 0)]
 )
 @pytest.mark.chaotic
+@pytest.mark.slow
 def test_targets_on_any_scale(structure, count, steps, scales, offset):
     x, scales = 4 * torch.rand(count, 1) - 2, torch.tensor(scales)
     y = (torch.cat([(2 * x).sin(), x**2], 1) + 0.1 * torch.randn(count, 2)) * scales + offset

@@ -99,6 +99,7 @@ def kill_many_times(root, kills):
 
 @needs_fork
 @pytest.mark.parametrize("kills", [20, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_loses_no_draw(tmp_path, kills):
     code = f"""
 import json, runpy, sys, torch

@@ -140,6 +140,7 @@ def test_on_a_gpu_the_methods_learn_and_a_broken_run_resumes(tmp_path, data, mon
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_the_best_preset_compares_five_methods_and_resumes_within_each(
     tmp_path, data, monkeypatch, capsys
 ):

@@ -175,6 +175,7 @@ def geweke(rounds):
 
 
 @pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.slow
 def test_hmc_with_gibbs_keeps_the_joint_distribution(length):
     geweke(4000 * length)
 
