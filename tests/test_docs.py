@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RESULT_TYPES = {"Calibration", "Comparison", "DivergenceError", "Evidence", "Transition", "Tuning"}
 RESULT_TYPES |= {"Convergence", "Finding", "ModelScore", "ScaleTuning", "Verdict"}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXTENDING = ROOT / "docs" / "extending.md"
 WITH_EXAMPLES = [p for p in PAGES if "```python" in p.read_text("utf-8") and p != EXTENDING]
 

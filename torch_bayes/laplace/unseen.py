@@ -2,7 +2,7 @@
 
 To first order, training on an example has moved its outputs by its own residual times its leverage
 (Rad and Maleki 2020, "A scalable estimate of the out-of-sample prediction error via approximate
-leave-one-out cross-validation"). docs/calibration.md says how the constants were chosen.
+leave-one-out cross-validation"). docs/results/laplace.md says how its constants were set.
 
 With one leverage τ for all of a classifier's examples, a margin m was m − τ·σ(−m) before.
 Two things tell τ, and their estimates are added:

@@ -201,8 +201,8 @@ def best_prior_factor(fit: Fit, hyper: Hyperparameters, factor: float) -> float:
 def mean_shift(fit: Fit, hyper: Hyperparameters) -> float:
     """About how far training has moved a typical margin: γ/N.
 
-    A last layer holds a small share of a network's effective parameters. docs/calibration.md says
-    how the factor for that was chosen.
+    A last layer holds a small share of a network's effective parameters. docs/results/laplace.md
+    says how the factor for that was chosen.
     """
     gamma = effective_parameters(fit, hyper, best_prior_factor(fit, hyper, 1.0))
     is_part = fit.plan.head_only and len(fit.network.parameters) > len(fit.plan.shapes)
