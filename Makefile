@@ -2,13 +2,13 @@ PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/.ready
 
-.PHONY: mnist test test-slow lint reference benchmark gpu
+.PHONY: mnist test test-slow lint manual benchmark gpu
 
 # Flags go in ARGS: make mnist ARGS="--data data --download"
 mnist: $(READY)
 	$(BIN)/torch-bayes mnist $(ARGS)
 
-test: lint
+test: lint manual
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(READY)
@@ -20,9 +20,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-reference: $(READY)
-	$(BIN)/python docs/index_api.py > docs/api.md
-	$(BIN)/pdoc --docformat google --output-directory build/reference torch_bayes
+# Builds build/site/index.html, and fails on a broken link.
+manual: $(READY)
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"

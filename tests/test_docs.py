@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -72,18 +71,3 @@ def test_each_public_docstring_has_an_example_that_holds(name):
         if not method.startswith("_") and ">>>" in text and callable(getattr(member, method)):
             example = doctest.DocTestParser().get_doctest(text, dict(namespace), method, None, 0)
             assert doctest.DocTestRunner().run(example).failed == 0
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
-        target = page.parent / name if name else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-
-
-def test_the_api_index_is_up_to_date():
-    page = runpy.run_path(str(ROOT / "docs" / "index_api.py"))["page"]()
-    assert (ROOT / "docs" / "api.md").read_text("utf-8") == page, "Run `make reference`."

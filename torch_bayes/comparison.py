@@ -74,7 +74,7 @@ def compare_models(models: Mapping[str, Fitted], *, same_inputs: bool = True) ->
         same_inputs: False checks only that the targets are the same, for models that see
             different features or augmentations of the same examples.
 
-    Example:
+    Examples:
         >>> x = torch.linspace(-1, 1, 30).unsqueeze(1)
         >>> data = (x, 2 * x + 0.1 * torch.randn(30, 1))
         >>> fits = {

@@ -51,7 +51,7 @@ def fit_laplace(
         verbose: Whether to say what it chose, on standard error.
         options: Any of ``tb.Laplace``'s, in place of the choice. A given prior is not tuned.
 
-    Example:
+    Examples:
         >>> x = torch.randn(200, 2)
         >>> y, model = torch.bernoulli((2 * x[:, 0]).sigmoid()), nn.Linear(2, 1)
         >>> _ = model.load_state_dict({"weight": torch.tensor([[2.0, 0]]), "bias": torch.zeros(1)})

@@ -59,7 +59,7 @@ def fit_posterior(
         verdict: Whether to put ``tb.diagnose``'s in ``samples.verdict``. That needs ArviZ.
         verbose: Whether to say what it chose and found, on standard error, and to show progress.
 
-    Example:
+    Examples:
         >>> x = torch.randn(100, 1)
         >>> data = x, 3 * x + 0.1 * torch.randn(100, 1)
         >>> options = {"effort": 0.01, "verdict": False, "verbose": False}

@@ -33,7 +33,7 @@ class Advice:
         findings: What to change. A ``kind`` is "temperature", "lr", "spread", "steps" or "draws".
         changes: The sampler's settings to try next, if ``sampler`` was given.
 
-    Example:
+    Examples:
         >>> samples = tb.Samples(model := nn.Linear(1, 1), tb.Gaussian(1.0))
         >>> for bias in (-1.0, 1.0):
         ...     _ = nn.init.constant_(model.bias, bias), samples.add()

@@ -34,7 +34,7 @@ def convergence(
         x: Inputs to predict on. Without them, each tensor of weights is judged by its name.
         max_elements: Of each tensor, this many elements are judged, evenly spread.
 
-    Example:
+    Examples:
         >>> samples = tb.Prior.width_scaled(nn.Linear(2, 1)).sample(200)
         >>> found = tb.convergence(samples, torch.randn(5, 2))["predictions"]
         >>> found.rhat < 1.05, found.ess > 100

@@ -36,7 +36,7 @@ def sampling_threshold(
         num_data: N. None counts the data.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         The mean of 100 points of variance 1, one at a time:
 
         >>> data = torch.ones(100, 1), torch.tensor([-1.0, 1.0] * 50)
@@ -85,7 +85,7 @@ def suggest_lr(
         tolerance: 0.1 allows variances that are 10% too large.
         prior_precision, temperature: The sampler's.
 
-    Example:
+    Examples:
         >>> data = torch.ones(100, 1), torch.tensor([-1.0, 1.0] * 50)
         >>> model = nn.Linear(1, 1, bias=False)
         >>> round(tb.suggest_lr(model, tb.Gaussian(1.0), data, batch_size=1), 4)

@@ -34,7 +34,7 @@ class Monitor:
         prior: The ``tb.Prior`` whose penalty the loss holds, if there is one.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randn(30)
         >>> sampler = tb.SGHMC(model.parameters(), 0.1, num_data=30, prior_precision=1.0)
         >>> monitor = tb.Monitor(model, likelihood := tb.Gaussian(1.0), (x, y))

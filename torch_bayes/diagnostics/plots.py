@@ -16,7 +16,7 @@ def plot_traces(verdict: Verdict, *, ax: Any = None) -> Any:
 
     Right chains overlap, with no trend. ``ax`` is a sequence of three axes.
 
-    Example:
+    Examples:
         >>> model, data = nn.Linear(2, 1), (torch.randn(30, 2), torch.randn(30))
         >>> sgld = lambda params: tb.SGLD(params, 0.1, num_data=30, prior_precision=1.0)
         >>> samples = tb.sample(model, tb.Gaussian(1.0), data, sampler=sgld, steps=20)
@@ -38,7 +38,7 @@ def plot_traces(verdict: Verdict, *, ax: Any = None) -> Any:
 def plot_temperatures(verdict: Verdict, *, ax: Any = None) -> Any:
     """Each group's temperatures over its target, beside the interval that a right chain gives.
 
-    Example:
+    Examples:
         >>> model, data = nn.Linear(2, 1), (torch.randn(30, 2), torch.randn(30))
         >>> sgld = lambda params: tb.SGLD(params, 0.1, num_data=30, prior_precision=1.0)
         >>> samples = tb.sample(model, tb.Gaussian(1.0), data, sampler=sgld, steps=20)
@@ -69,7 +69,7 @@ def plot_reliability(
 
     That is accuracy against confidence for classes, and coverage against level for regression.
 
-    Example:
+    Examples:
         >>> prediction = tb.Categorical().predictive(torch.randn(50, 3))
         >>> tb.plot_reliability(prediction, torch.randint(3, (50,))).get_ylabel()
         'accuracy'
@@ -100,7 +100,7 @@ def plot_bands(
 ) -> Any:
     """A regression's mean and central interval for one ``output``, against one number an input.
 
-    Example:
+    Examples:
         >>> x = torch.linspace(-1, 1, 20).unsqueeze(1)
         >>> len(tb.plot_bands(x, tb.predict(nn.Linear(1, 1), x, tb.Gaussian(0.1))).lines)
         1

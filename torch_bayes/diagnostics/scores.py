@@ -36,7 +36,7 @@ def calibration(prediction: Prediction, y: Target, *, bins: int = 15) -> Calibra
         y: The true labels; −100 is ignored.
         bins: The number of bins on [0, 1].
 
-    Example:
+    Examples:
         >>> prediction = tb.Categorical().predictive(torch.tensor([[0.9, 0.1]] * 4).log())
         >>> round(tb.calibration(prediction, torch.tensor([0, 0, 0, 1])).error, 3)
         0.15
@@ -69,7 +69,7 @@ def score(prediction: Prediction, y: Target, *, level: float = 0.95) -> dict[str
         y: The true targets, as the likelihood takes them. Missing ones do not count.
         level: The interval's probability.
 
-    Example:
+    Examples:
         >>> prediction = tb.Categorical().predictive(torch.tensor([[0.9, 0.1]] * 4).log())
         >>> scores = tb.score(prediction, torch.tensor([0, 0, 0, 1]))
         >>> scores["error"], round(scores["brier"], 3)
@@ -101,7 +101,7 @@ def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
         familiar, unfamiliar: One uncertainty for each input, such as a prediction's ``entropy``,
             ``mutual_information`` or ``epistemic_variance``.
 
-    Example:
+    Examples:
         >>> tb.auroc(torch.tensor([0.1, 0.4]), torch.tensor([0.3, 0.9]))
         0.75
 

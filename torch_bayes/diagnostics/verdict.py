@@ -113,7 +113,7 @@ def diagnose(
             each of up to 100 draws. With ``sampler`` too, the advice names its new settings.
         baseline: The network to beat, such as one from AdamW. None takes the best draw.
 
-    Example:
+    Examples:
         >>> model, data = nn.Linear(2, 1), (torch.randn(1000, 2), torch.randn(1000))
         >>> def sgld(params):
         ...     return tb.SGLD(params, 0.2, num_data=1000, prior_precision=1.0)

@@ -77,7 +77,7 @@ class Distiller:
     Attributes:
         history: ``"teacher_loss"`` and ``"student_loss"``, with an entry for each of their steps.
 
-    Example:
+    Examples:
         >>> x, y = torch.randn(40, 1), torch.randn(40, 1)
         >>> teacher, student = nn.Linear(1, 1), nn.Linear(1, 2)
         >>> distiller = tb.Distiller(

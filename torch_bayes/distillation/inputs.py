@@ -24,7 +24,7 @@ class NoisyInputs:
     Args:
         std: The noise's standard deviation, in the inputs' units.
 
-    Example:
+    Examples:
         >>> tb.NoisyInputs(0.1)(torch.zeros(8, 3)).shape
         torch.Size([8, 3])
 
@@ -45,7 +45,7 @@ class MixedPairs:
     Args:
         std: The standard deviation of noise added to each mixture.
 
-    Example:
+    Examples:
         >>> mixed = tb.MixedPairs()(torch.tensor([[0.0], [1.0]]))
         >>> bool(((0 <= mixed) & (mixed <= 1)).all())
         True
@@ -70,7 +70,7 @@ class UniformBox:
         low, high: The box's corners: numbers, or values that broadcast to one example.
         count: Points in each step. None takes as many as the training batch has.
 
-    Example:
+    Examples:
         >>> tb.UniformBox([-1, 0], [1, 5], count=100)(torch.zeros(8, 2)).shape
         torch.Size([100, 2])
 
@@ -114,7 +114,7 @@ class UnlabelledInputs:
         data: A tensor, tuple or mapping of tensors, a ``Dataset``, or a ``DataLoader`` over one.
         count: Rows in each step. None takes as many as the training batch has.
 
-    Example:
+    Examples:
         >>> tb.UnlabelledInputs(torch.randn(1000, 3))(torch.zeros(8, 3)).shape
         torch.Size([8, 3])
 

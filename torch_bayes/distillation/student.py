@@ -32,7 +32,7 @@ class Student:
         epistemic: Whether it was trained with the epistemic shares.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> student = tb.Student(nn.Linear(2, 3), tb.Gaussian(1.0), epistemic=True)
         >>> student.predict(torch.randn(5, 2)).epistemic_variance.shape
         torch.Size([5, 1])

@@ -42,7 +42,7 @@ class InfiniteNetwork:
         prior: Of mean zero and finite variance. Biases and first layers must be Gaussian.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(1, 50), nn.ReLU(), nn.Linear(50, 1))
         >>> gp = tb.InfiniteNetwork(tb.Prior.width_scaled(model))
         >>> round(gp.kernel(torch.ones(1, 1)).item(), 9)  # 1 + (1 + 1)/2
@@ -87,7 +87,7 @@ class InfiniteNetwork:
             gaussian: Says instead that, once wide, the layer only rescales Gaussian units, as a
                 normalisation does. Its rule is then taken on trust.
 
-        Example:
+        Examples:
             >>> class Square(nn.Module):
             ...     def forward(self, z):
             ...         return z * z

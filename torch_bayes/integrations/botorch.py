@@ -26,7 +26,7 @@ class PosteriorModel(Model):  # type: ignore[misc]
         output: Which of the targets is the objective.
         dtype: The network's, if BoTorch is to work in another.
 
-    Example:
+    Examples:
         >>> from botorch.acquisition import UpperConfidenceBound
         >>> x = torch.randn(20, 2)
         >>> laplace = tb.Laplace(nn.Linear(2, 1), tb.Gaussian(0.1)).fit((x, x.sum(1)))

@@ -29,7 +29,7 @@ class CollectSamples(Collector, Callback):
         burn_in, every, chain: As for ``Samples.collect``. They count the sampler's steps.
         strict: Whether settings that change the posterior, such as clipping, raise or only warn.
 
-    Example:
+    Examples:
         >>> class Mean(LightningModule):
         ...     def __init__(self):
         ...         super().__init__()

@@ -29,7 +29,7 @@ def sampling_arguments(output_dir: str | None = None, **settings: Any) -> Traini
     Args:
         output_dir, settings: As for ``TrainingArguments``. lr and the prior are the sampler's.
 
-    Example:
+    Examples:
         >>> sampling_arguments("run", max_steps=100).max_grad_norm
         0.0
     """
@@ -48,7 +48,7 @@ class CollectSamples(Collector, TrainerCallback):
         burn_in, every, chain: As for ``Samples.collect``. They count the sampler's steps.
         strict: Whether settings that change the posterior, such as clipping, raise or only warn.
 
-    Example:
+    Examples:
         >>> callback = CollectSamples(tb.Samples(torch.nn.Linear(2, 2)), burn_in=100, every=10)
         >>> isinstance(callback, TrainerCallback)  # For Trainer(callbacks=[callback]).
         True

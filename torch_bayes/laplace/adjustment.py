@@ -24,7 +24,7 @@ class Adjustment(NamedTuple):
         noise: On the variance of a Gaussian likelihood's noise.
         prior: On every prior precision.
 
-    Example:
+    Examples:
         >>> laplace = tb.Laplace(nn.Linear(2, 3), tb.Categorical())
         >>> laplace.adjustment = tb.Adjustment(logits=0.5)
     """

@@ -79,7 +79,7 @@ class Laplace(Approximation):
             a language model needs.
         link, draws: The defaults of ``predict``.
 
-    Example:
+    Examples:
         >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [2.0], [3.0]])
         >>> _ = nn.init.constant_(model.weight, 11 / 15)
         >>> laplace = tb.Laplace(model, tb.Gaussian(1.0)).fit((x, torch.tensor([1.0, 2.0, 2.0])))
@@ -155,7 +155,7 @@ class Laplace(Approximation):
                 exact structure.
             tune_prior: Whether to tune one factor on every α as it goes.
 
-        Example:
+        Examples:
             >>> model, x = nn.Linear(1, 1, bias=False), torch.linspace(-1, 1, 20).unsqueeze(1)
             >>> _ = nn.init.constant_(model.weight, 9.0)
             >>> data, options = (x, (x > 0).float()), {"prior_precision": 0.01, "structure": "full"}
@@ -186,7 +186,7 @@ class Laplace(Approximation):
                 moved to where they are estimated to lie for unseen examples.
             rows: The most examples to use. None is enough for some thousands of labels.
 
-        Example:
+        Examples:
             >>> model, x = nn.Linear(1, 1, bias=False), torch.linspace(-1, 1, 500).unsqueeze(1)
             >>> _ = nn.init.constant_(model.weight, 6.0)
             >>> labels = lambda: torch.bernoulli((3 * x).sigmoid())
@@ -228,7 +228,7 @@ class Laplace(Approximation):
         keeps the earlier curvature. After ``refine``, the new examples are refined too. Factors
         from ``calibrate`` stay, so call that again if you can. The arguments are those of ``fit``.
 
-        Example:
+        Examples:
             >>> model, data = nn.Linear(1, 1), (torch.randn(8, 1), torch.randn(8))
             >>> tb.Laplace(model, tb.Gaussian(1.0)).fit(data).update(data).fingerprint.examples
             16
@@ -273,7 +273,7 @@ class Laplace(Approximation):
         w are the model's weights now, w₀ those at the fit, and ``num_data`` counts the new data.
         It covers the subset alone, and takes the place of its weight decay.
 
-        Example:
+        Examples:
             >>> model, data = nn.Linear(1, 1, bias=False), (torch.ones(3, 1), torch.ones(3))
             >>> laplace = tb.Laplace(model, tb.Gaussian(1.0)).fit(data)
             >>> _ = model.weight.detach().add_(1)
@@ -359,7 +359,7 @@ class Laplace(Approximation):
             draws: None is 256, or enough for that in a layer of up to 1,024 weights.
             seed: Fixes the draws.
 
-        Example:
+        Examples:
             >>> model, x = nn.Linear(1, 1, bias=False), torch.ones(3, 1)
             >>> laplace = tb.Laplace(model, tb.Gaussian(1.0)).fit((x, x))
             >>> laplace.as_module()(x[:1])["epistemic_variance"]

@@ -91,7 +91,7 @@ def train_with_evidence(
         The fitted and tuned approximation. Its ``tuning.converged`` says whether the weights and
         the hyperparameters had settled together.
 
-    Example:
+    Examples:
         >>> x = torch.linspace(-3, 3, 100).unsqueeze(1)
         >>> y = x.sin() + 0.1 * torch.randn(100, 1)
         >>> model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))

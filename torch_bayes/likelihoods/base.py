@@ -54,7 +54,7 @@ class Likelihood(OwnParameters):
     Args:
         ignore_nan: Whether a target of NaN is missing. Otherwise it is an error.
 
-    Example:
+    Examples:
         >>> class Waiting(tb.Likelihood):
         ...     def distribution(self, output):
         ...         return torch.distributions.Exponential((-output).exp())

@@ -21,7 +21,7 @@ class Bernoulli(Likelihood):
     Args:
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> tb.Bernoulli().predictive(torch.zeros(1, 1)).probs
         tensor([[0.5000, 0.5000]])
     """

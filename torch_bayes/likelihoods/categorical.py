@@ -30,7 +30,7 @@ class Categorical(Likelihood):
         label_smoothing: The share of each target that is spread evenly over the classes.
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> tb.Categorical().loss(torch.zeros(5, 2), torch.ones(5).long())  # log 2
         tensor(0.6931)
         >>> tb.Categorical(class_dim=1).predictive(torch.zeros(5, 3, 8, 8)).entropy.shape

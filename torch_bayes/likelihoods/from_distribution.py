@@ -20,7 +20,7 @@ class FromDistribution(Likelihood):
         ignore_nan: Whether a target of NaN is missing.
         parameters: Further arguments of ``family``: fixed numbers, or priors of unknown ones.
 
-    Example:
+    Examples:
         >>> from torch.distributions import Gamma, LogNormal
         >>> def waiting(output, shape):
         ...     return Gamma(shape, shape / output.exp())

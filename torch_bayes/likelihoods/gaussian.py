@@ -25,7 +25,7 @@ class Gaussian(Likelihood):
             is the prior of an unknown one, which is then sampled.
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> tb.Gaussian(2.0).predictive(torch.zeros(1, 1)).variance
         tensor([[4.]])
     """

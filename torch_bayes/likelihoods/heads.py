@@ -27,7 +27,7 @@ class Heads(Likelihood):
     Args:
         heads: By name, each head's likelihood and its number of outputs.
 
-    Example:
+    Examples:
         >>> heads = tb.Heads(price=(tb.Gaussian(0.5), 1), kind=(tb.Categorical(), 3))
         >>> prediction = tb.predict(nn.Linear(2, 4), torch.randn(5, 2), heads)
         >>> prediction["price"].mean.shape, prediction["kind"].probs.shape

@@ -22,7 +22,7 @@ class HeteroscedasticGaussian(Likelihood):
     Args:
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> prediction = tb.HeteroscedasticGaussian().predictive(torch.tensor([[3.0, 0.0]]))
         >>> prediction.mean, prediction.variance
         (tensor([[3.]]), tensor([[1.]]))

@@ -25,7 +25,7 @@ class KnownNoise(Likelihood):
             None is none.
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> target = {"y": torch.tensor([1.0]), "std": torch.tensor([4.0])}
         >>> tb.KnownNoise(3.0).predictive(torch.zeros(1, 1)).given(target).variance
         tensor([[25.]])

@@ -20,7 +20,7 @@ class NegativeBinomial(Likelihood):
     Args:
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> tb.NegativeBinomial().predictive(torch.tensor([[4.0, 0.5]]).log()).variance.round()
         tensor([[12.]], dtype=torch.float64)
 

@@ -18,7 +18,7 @@ class NextToken(Categorical):
     Args:
         ignore_index: A label that counts for nothing, such as padding.
 
-    Example:
+    Examples:
         >>> tokens = torch.tensor([[0, 1, 2]])
         >>> logits = 99 * nn.functional.one_hot(tokens + 1, 4)
         >>> tb.NextToken().loss(logits, tokens)

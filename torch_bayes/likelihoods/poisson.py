@@ -25,7 +25,7 @@ class Poisson(Likelihood):
     Args:
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> tb.Poisson().predictive(torch.tensor([[4.0]]).log()).interval(0.9)
         (tensor([[1.]]), tensor([[8.]]))
 

@@ -28,7 +28,7 @@ class StudentT(Likelihood):
         scale: σ, likewise. With None the outputs are D means m and then D log squared scales.
         ignore_nan: Whether a target of NaN is missing.
 
-    Example:
+    Examples:
         >>> tb.StudentT(4.0, scale=1.0).predictive(torch.zeros(1, 1)).interval(0.95)
         (tensor([[-2.7764]]), tensor([[2.7764]]))
 

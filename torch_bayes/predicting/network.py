@@ -38,7 +38,7 @@ def predict(
         batch_size: The most rows to run at once. None takes batches as they come.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> tb.predict(nn.Linear(3, 1), torch.randn(5, 3), tb.Gaussian(0.1)).mean.shape
         torch.Size([5, 1])
     """

@@ -18,7 +18,7 @@ class Posterior(Protocol):
 
     Any class with these members is one, and needs no base. The distiller takes any of them.
 
-    Example:
+    Examples:
         >>> isinstance(tb.Samples(nn.Linear(2, 1), tb.Gaussian(1.0)), tb.Posterior)
         True
     """

@@ -29,7 +29,7 @@ class Prediction:
     ``epistemic_variance`` and ``interval``. Both have ``mutual_information``, ``log_prob`` and
     ``sample``. A quantity that a predictor lacks raises ``AttributeError``; it is never zero.
 
-    Example:
+    Examples:
         >>> prediction = tb.predict(nn.Linear(4, 3), torch.randn(5, 4), tb.Categorical())
         >>> prediction.probs.shape, hasattr(prediction, "mutual_information")
         (torch.Size([5, 3]), False)
@@ -128,7 +128,7 @@ class Prediction:
             weights: They need not sum to 1. None is equal weights.
             joint: For regression, adds ``covariance`` and ``sample_functions``.
 
-        Example:
+        Examples:
             >>> each = [tb.Gaussian(1.0).predictive(torch.tensor([f])) for f in (0.0, 4.0)]
             >>> tb.Prediction.average(each).epistemic_variance
             tensor([[4.]])

@@ -39,7 +39,7 @@ class Prior:
         distributions: From names of parameters or modules, with wildcards, to distributions that
             broadcast to them. The first match wins.
 
-    Example:
+    Examples:
         >>> from torch.distributions import Cauchy, Normal
         >>> model = nn.Sequential(nn.Linear(1, 5), nn.Tanh(), nn.Linear(5, 1))
         >>> prior = tb.Prior(model, {"*.bias": Normal(0, 1), "*": Cauchy(0, 0.1)})
@@ -103,7 +103,7 @@ class Prior:
             family: The weights' kind of distribution, such as ``StudentT(3)``, or a dict of those.
                 Its own scale does not count. Layers left out are Gaussian.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(1, 100), tb.Step(), nn.Linear(100, 1))
             >>> cauchy = torch.distributions.Cauchy(0, 1)
             >>> prior = tb.Prior.width_scaled(model, weight_std={"2": 5}, family={"2": cauchy})
@@ -185,7 +185,7 @@ class Prior:
         It equals ``sample(n, seed=seed).outputs(x)``, but runs many networks at once and keeps
         none. A seed gives the same networks for any ``x``.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(1, 10_000), nn.Tanh(), nn.Linear(10_000, 1))
             >>> tb.Prior.width_scaled(model).functions(torch.randn(50, 1), 3).shape
             torch.Size([3, 50, 1])

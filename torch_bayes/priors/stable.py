@@ -27,7 +27,7 @@ class Stable(Distribution):
         index: From 0.25 to below 2. The lower it is, the heavier the tails.
         scale: A number or a tensor.
 
-    Example:
+    Examples:
         >>> tb.Stable(1.0).log_prob(torch.tensor(0.0))  # −log π
         tensor(-1.1447)
 

@@ -24,7 +24,7 @@ class Step(nn.Module):
 
     Its gradient is zero, so sample the layers before it without gradients.
 
-    Example:
+    Examples:
         >>> tb.Step()(torch.tensor([-0.3, 0.0, 2.0]))
         tensor([-1.,  0.,  1.])
 
@@ -38,7 +38,7 @@ class Step(nn.Module):
 class Erf(nn.Module):
     """erf(z): a smooth unit much like tanh, whose kernel has a closed form.
 
-    Example:
+    Examples:
         >>> tb.Erf()(torch.tensor([0.0, 1.0]))
         tensor([0.0000, 0.8427])
 
@@ -55,7 +55,7 @@ class FractionalStep(nn.Module):
     Args:
         roughness: η, between 1 and 2.
 
-    Example:
+    Examples:
         >>> tb.FractionalStep(1.5)(torch.tensor([-16.0, 0.0, 1.0]))
         tensor([-2.,  0.,  1.])
 
@@ -85,7 +85,7 @@ class FractionalTanh(nn.Module):
         units: The layer's width. Units lie on the last axis.
         roughness: η, between 1 and 2.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(1, 9), tb.FractionalTanh(9, 1.5), nn.Linear(9, 1))
         >>> tb.Prior.width_scaled(model).sample(1)[0]["1.log_scale"].shape
         torch.Size([9])

@@ -88,7 +88,7 @@ def sample(
         progress: Whether to show a progress bar. None shows it in a terminal or a notebook.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randn(30)
         >>> samples = tb.sample(
         ...     model,

@@ -46,7 +46,7 @@ class AdamSGHMC(StochasticGradientSampler):
         warmup: The steps of AdamW, which give no draw. Half of the training is a good start.
         num_data, seed, chain, fused: As for ``SGLD``.
 
-    Example:
+    Examples:
         >>> ours, theirs = (torch.ones(3, requires_grad=True) for _ in range(2))
         >>> ours.grad = theirs.grad = torch.tensor([0.1, -2.0, 30.0])
         >>> tb.AdamSGHMC([ours], 0.1, num_data=10, weight_decay=0.5).step()
@@ -95,7 +95,7 @@ class AdamSGHMC(StochasticGradientSampler):
         Each group keeps its betas, its decay, and its lr from before any scheduler. ``settings``
         are the constructor's, and replace those. The optimizer is left as it is.
 
-        Example:
+        Examples:
             >>> adamw = torch.optim.AdamW([theta := torch.ones(2, requires_grad=True)])
             >>> theta.grad = torch.ones(2)
             >>> adamw.step()

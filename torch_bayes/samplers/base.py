@@ -46,7 +46,7 @@ class Sampler(torch.optim.Optimizer):
         params: Parameters, or groups of them, as for any optimizer.
         defaults: The settings of groups that do not give their own; see ``SGLD``.
 
-    Example:
+    Examples:
         >>> sampler = tb.SGLD(nn.Linear(1, 1).parameters(), 0.1, num_data=10, weight_decay=0)
         >>> isinstance(sampler, tb.Sampler), sampler.steps_taken
         (True, 0)

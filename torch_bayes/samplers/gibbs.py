@@ -34,7 +34,7 @@ class Gibbs:
         shape, rate: Of λ's prior. A group may give its own as ``"gibbs": (shape, rate)``.
         noise_shape, noise_rate: Of the noise precision's prior. None takes ``shape`` and ``rate``.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randn(30)
         >>> sampler = tb.SGLD(model.parameters(), 0.01, num_data=30, prior_precision=1.0)
         >>> gibbs = tb.Gibbs(sampler, likelihood := tb.Gaussian(100.0))

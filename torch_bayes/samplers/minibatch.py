@@ -39,7 +39,7 @@ class Move:
         step: This step's number, from 1.
         noise: ``noise()`` gives keyed standard normals, and other ones at each call.
 
-    Example:
+    Examples:
         >>> class Descent(tb.MinibatchSampler):
         ...     def update(self, move: tb.Move):
         ...         move.position -= move.lr * move.grad
@@ -85,7 +85,7 @@ class MinibatchSampler(OneGradientSampler):
         num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain: As for
             ``SGLD``.
 
-    Example:
+    Examples:
         >>> class Langevin(tb.MinibatchSampler):
         ...     def update(self, move):
         ...         spread = (2 * move.lr * move.temperature / move.num_data) ** 0.5

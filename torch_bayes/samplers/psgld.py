@@ -34,7 +34,7 @@ class PSGLD(StochasticGradientSampler):
         num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain, bounds,
             fused: As for ``SGLD``.
 
-    Example:
+    Examples:
         >>> theta = torch.zeros(2, requires_grad=True)
         >>> sampler = tb.PSGLD([theta], 0.1, num_data=1, weight_decay=0, warmup=1, eps=1e-8)
         >>> for gradient in ([0.25, 2.0], [7.0, 7.0]):

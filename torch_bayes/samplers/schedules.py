@@ -23,7 +23,7 @@ class PolynomialDecay(LRScheduler):
         gamma: γ, in (0.5, 1].
         last_epoch: As for any torch scheduler.
 
-    Example:
+    Examples:
         >>> sampler = tb.SGLD(nn.Linear(1, 1).parameters(), 0.01, num_data=1, weight_decay=0)
         >>> decay = tb.PolynomialDecay.between(sampler, final_ratio=0.01, steps=10_000)
         >>> round(decay.offset, 2)
@@ -71,7 +71,7 @@ class CyclicalSteps(LRScheduler):
         exploration: The share of each cycle that explores, in [0, 1).
         last_epoch: As for any torch scheduler.
 
-    Example:
+    Examples:
         >>> theta = torch.zeros(1, requires_grad=True)
         >>> sampler = tb.SGLD([theta], 0.1, num_data=1, weight_decay=1.0)
         >>> cycles, theta.grad = tb.CyclicalSteps(sampler, 4, exploration=0.5), torch.zeros(1)

@@ -29,7 +29,7 @@ def per_example_closure(
         batch: One minibatch, with targets.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> model, batch = nn.Linear(2, 1), (torch.randn(5, 2), torch.randn(5))
         >>> tb.per_example_closure(model, tb.Gaussian(1.0), batch)().shape
         torch.Size([5])

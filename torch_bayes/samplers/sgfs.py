@@ -45,7 +45,7 @@ class SGFS(Sampler):
         num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain: As for
             ``SGLD``.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(500, 2), torch.randn(500)
         >>> sampler = tb.SGFS(model.parameters(), num_data=500, prior_precision=1.0, fisher="full")
         >>> rows = torch.randint(500, (50,))

@@ -33,7 +33,7 @@ class SGHMC(StochasticGradientSampler):
         num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain, bounds,
             fused: As for ``SGLD``.
 
-    Example:
+    Examples:
         At temperature 0 it is SGD with momentum. Two unit gradients move θ by 1 and then 1.9:
 
         >>> theta = torch.zeros(1, requires_grad=True)

@@ -38,7 +38,7 @@ class SGLD(StochasticGradientSampler):
         fused: None takes the fastest kernel that works, True a fused one or an error, and False
             plain torch.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(3, 1), torch.randn(50, 3), torch.randn(50, 1)
         >>> sampler = tb.SGLD(model.parameters(), lr=0.01, num_data=50, prior_precision=1.0)
         >>> tb.Gaussian(1.0).loss(model(x), y).backward()

@@ -28,7 +28,7 @@ class SGNHT(SGHMC):
             bounds, fused: As for ``SGHMC``.
         momentum: μ, in [0.5, 1). The nearer to 1, the more slowly γ settles.
 
-    Example:
+    Examples:
         Noise in the gradient raises the friction:
 
         >>> theta = torch.zeros(1000, requires_grad=True)

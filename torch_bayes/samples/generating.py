@@ -32,7 +32,7 @@ class Generation:
         entropy: Of each new token's distribution, (n, new).
         mutual_information: The part of that which is the draws' disagreement. None for one draw.
 
-    Example:
+    Examples:
         >>> tb.Generation(torch.tensor([[7, 8, 9]]), torch.zeros(1, 2), None).tokens
         tensor([[8, 9]])
     """

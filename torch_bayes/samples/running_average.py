@@ -35,7 +35,7 @@ class RunningAverage:
         batch_size: The most rows to run at once. None takes batches as they come.
         forward: ``forward(model, x)``, in place of the default call.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(2, 3), torch.randn(30, 2), torch.randint(3, (30,))
         >>> sampler = tb.SGLD(model.parameters(), 0.1, num_data=30, prior_precision=1.0)
         >>> average = tb.RunningAverage(model, x[:5], tb.Categorical())

@@ -47,7 +47,7 @@ class Samples(Recorder):
             hold, and checks by a digest that the model still has them. ``"all"`` stores them too.
         forward: ``forward(model, x)``, in place of the default call in every prediction.
 
-    Example:
+    Examples:
         >>> model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randn(30)
         >>> sampler = tb.SGLD(model.parameters(), 0.1, num_data=30, prior_precision=1.0)
         >>> samples = tb.Samples(model, tb.Gaussian(1.0))
@@ -166,7 +166,7 @@ class Samples(Recorder):
                 the size of the inputs, or when compiled takes all. An exported graph has a copy
                 of the network for each draw.
 
-        Example:
+        Examples:
             >>> samples = tb.Samples(nn.Linear(2, 3), tb.Categorical())
             >>> samples.add(), samples.add()
             (None, None)
@@ -196,7 +196,7 @@ class Samples(Recorder):
             draw: The one draw to use. None averages over all.
             options: Those of ``generate``, such as ``max_new_tokens`` and ``do_sample``.
 
-        Example:
+        Examples:
             >>> from transformers import GPT2Config, GPT2LMHeadModel
             >>> model = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1))
             >>> (samples := tb.Samples(model)).add()
@@ -231,7 +231,7 @@ class Samples(Recorder):
     def hyperparameters(self, *, trim: bool = False) -> dict[str, Tensor]:
         """Each draw's "likelihood.std" and the like, and sampled "prior.…", as (chain, draw, …).
 
-        Example:
+        Examples:
             >>> model, data = nn.Linear(1, 1), (torch.randn(900, 1), 3 * torch.randn(900))
             >>> def hmc(params):
             ...     return tb.HMC(params, 0.01, num_data=900, prior_precision=1.0, warmup=0)

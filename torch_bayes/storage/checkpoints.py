@@ -21,7 +21,7 @@ def save_checkpoint(state: Mapping[str, Any], path: files.PathLike) -> None:
         state: Tensors, numbers, strings and None, in any nesting of dicts, lists and tuples.
         path: The file to write or replace.
 
-    Example:
+    Examples:
         >>> tb.save_checkpoint({"model": nn.Linear(2, 1).state_dict(), "epoch": 3}, "run.ckpt")
         >>> tb.load_checkpoint("run.ckpt")["epoch"]
         3
@@ -64,7 +64,7 @@ def load_checkpoint(path: files.PathLike) -> dict[str, Any]:
     Args:
         path: The file. A damaged, foreign or newer one raises ``ValueError``, saying which.
 
-    Example:
+    Examples:
         >>> tb.save_checkpoint({"betas": (0.9, 0.99)}, "run.ckpt")
         >>> tb.load_checkpoint("run.ckpt")
         {'betas': (0.9, 0.99)}

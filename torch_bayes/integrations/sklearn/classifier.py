@@ -27,7 +27,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
         random_state: As everywhere in scikit-learn.
         verbose: Whether to say what it chose, and to show progress.
 
-    Example:
+    Examples:
         >>> x = np.linspace(-1, 1, 40)[:, None]
         >>> classifier = BayesianClassifier(effort=0.01).fit(x, np.where(x[:, 0] > 0, "up", "down"))
         >>> classifier.predict([[-0.8], [0.8]]).tolist()

@@ -42,7 +42,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         random_state: As everywhere in scikit-learn.
         verbose: Whether to say what it chose, and to show progress.
 
-    Example:
+    Examples:
         >>> x = np.linspace(-1, 1, 40)[:, None]
         >>> regressor = BayesianRegressor(effort=0.01).fit(x, 100 * x[:, 0] + np.sin(99 * x[:, 0]))
         >>> mean, std = regressor.predict([[0.5], [9.0]], return_std=True)

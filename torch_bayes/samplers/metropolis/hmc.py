@@ -73,7 +73,7 @@ class HMC(HamiltonianSampler):
         integrator: ``"leapfrog"``, as above; ``"minimal_norm"``, which takes two gradients a step
             for a far smaller energy error; or a ``tb.Integrator`` of your own.
 
-    Example:
+    Examples:
         >>> theta = torch.zeros(1, requires_grad=True)
         >>> sampler = tb.HMC([theta], 0.1, num_data=1, weight_decay=0, num_leapfrog=5, warmup=50)
         >>> def closure():
@@ -157,7 +157,7 @@ class MALA(HMC):
         params, lr, num_data, weight_decay, prior_precision, prior_mean, temperature, seed, chain,
             warmup, target_acceptance, mass, persistence: As for ``HMC``.
 
-    Example:
+    Examples:
         >>> theta = torch.ones(3, requires_grad=True)
         >>> sampler = tb.MALA([theta], 1e-3, num_data=1, weight_decay=0, warmup=0)
         >>> def closure():

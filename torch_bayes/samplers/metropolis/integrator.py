@@ -29,7 +29,7 @@ class Integrator(Protocol):
     each kind must add up to ε. A drift costs one gradient. The sampler records the calls when it is
     built, and keeps their shares of ε in its groups, so checkpoints hold them.
 
-    Example:
+    Examples:
         Leapfrog twice, with half of the step each time:
 
         >>> def halves(kick, drift, step):

@@ -57,7 +57,7 @@ class MCLMC(MetropolisSampler):
         target_acceptance: What the warm-up aims for instead, if it is ``adjusted``.
         mass: ``"diag"`` (or ``"diagonal"``), or ``"unit"`` to leave S at 1.
 
-    Example:
+    Examples:
         >>> theta = torch.zeros(10, requires_grad=True)
         >>> sampler = tb.MCLMC([theta], 0.1, num_data=1, weight_decay=0, warmup=200)
         >>> def closure():

@@ -32,7 +32,7 @@ class NUTS(HamiltonianSampler):
             warmup, target_acceptance, mass, integrator: As for ``HMC``.
         max_depth: A trajectory has at most 2^max_depth − 1 steps.
 
-    Example:
+    Examples:
         >>> theta = torch.zeros(10, requires_grad=True)
         >>> sampler = tb.NUTS([theta], 0.1, num_data=1, weight_decay=0, warmup=0)
         >>> def closure():

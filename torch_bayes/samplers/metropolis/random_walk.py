@@ -32,7 +32,7 @@ class RandomWalk(MetropolisSampler):
             parameters, and returns new values and log q(θ | θ′) − log q(θ′ | θ). The warm-up then
             adapts nothing.
 
-    Example:
+    Examples:
         A multiplicative step keeps a rate positive, and needs Hastings's correction:
 
         >>> def scale(values, generator):

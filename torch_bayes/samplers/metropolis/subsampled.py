@@ -42,7 +42,7 @@ class SubsampledMetropolis(MetropolisSampler):
         batch_size: The rows of the first look.
         bound: For ``"bernstein"``: R, with max(l) − min(l) ≤ R·‖θ′ − θ‖ for any two positions.
 
-    Example:
+    Examples:
         >>> y, mean = 3 + torch.randn(100_000), torch.zeros((), requires_grad=True)
         >>> walk = tb.SubsampledMetropolis([mean], 0.1, num_data=len(y), weight_decay=0, warmup=0)
         >>> for _ in range(20):

@@ -1,0 +1,49 @@
+site_name: torch_bayes
+site_dir: build/site
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - admonition
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+plugins:
+  - search
+  - include-markdown
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Docstrings describe related arguments together, as in "model, likelihood: …".
+            docstring_options: { warnings: false }
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - Overview: index.md
+  - Start: [start.md, choosing.md]
+  - Swap your optimizer: [adamw.md, samplers.md, diagnostics.md, predictions.md, stacks.md]
+  - Small networks and tables: [posterior.md, regression.md, sample.md, mclmc.md, hmc.md, infinite.md]
+  - Wrap a trained model: [calibration.md, laplace.md, evidence.md]
+  - Distil and serve: [distillation.md, serving.md]
+  - Your model: [likelihoods.md, priors.md, derivatives.md, extending.md]
+  - Running it: [devices.md, guarantees.md, recipes.md, mnist.md]
+  - Results:
+      - results/speed.md
+      - results/samplers.md
+      - results/laplace.md
+      - results/tables.md
+      - results/mnist.md
+      - results/papers.md
+  - Reference: [api.md, development.md, kernels.md]
