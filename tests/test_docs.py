@@ -28,6 +28,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def test_a_pages_examples_run_in_order(page):
     namespace = {}
     for block in PYTHON_BLOCK.findall(page.read_text("utf-8")):
+        if "botorch" in block:
+            pytest.importorskip("torch_bayes.integrations.botorch", exc_type=ImportError)
         exec(compile(block, page.name, "exec"), namespace)
     assert namespace["tb"] is tb
 

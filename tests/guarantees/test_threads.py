@@ -240,6 +240,8 @@ def with_inner(wrap):
 
 
 def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.script(model)
 

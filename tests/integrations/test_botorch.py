@@ -1,12 +1,12 @@
 import pytest
 import torch
-from botorch.acquisition import UpperConfidenceBound, qLogExpectedImprovement
-from botorch.optim import optimize_acqf
 from torch import nn
 from torch.testing import assert_close
 
 import torch_bayes as tb
-from torch_bayes.integrations.botorch import PosteriorModel
+
+ours = pytest.importorskip("torch_bayes.integrations.botorch", exc_type=ImportError)
+botorch = pytest.importorskip("botorch")
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def linear():
     laplace = tb.Laplace(model, tb.Gaussian(0.5), structure="full", prior_precision=2.0)
     covariance = (x.T @ x / 0.25 + 2 * torch.eye(3)).inverse()
     return (
-        PosteriorModel(laplace.fit((x, x[:, :2])), output=1),
+        ours.PosteriorModel(laplace.fit((x, x[:, :2])), output=1),
         model.weight[1].detach(),
         covariance,
     )
@@ -37,7 +37,9 @@ def test_it_has_the_posteriors_mean_and_covariance(linear, shape, with_noise):
 def test_an_acquisition_function_is_maximised(linear):
     model, weights, covariance = linear
     bounds = torch.tensor([[-1.0] * 3, [1.0] * 3]).double()
-    best = optimize_acqf(UpperConfidenceBound(model, 1.0), bounds, 1, 4, 64)[1]
+    best = botorch.optim.optimize_acqf(
+        botorch.acquisition.UpperConfidenceBound(model, 1.0), bounds, 1, 4, 64
+    )[1]
     corners = torch.cartesian_prod(*bounds.T)  # The bound is convex.
     bounds_there = corners @ weights + ((corners @ covariance) * corners).sum(1).sqrt()
     assert best.item() == pytest.approx(bounds_there.max().item(), rel=1e-4)
@@ -45,10 +47,12 @@ def test_an_acquisition_function_is_maximised(linear):
 
 def test_draws_in_float32_serve_a_joint_acquisition_in_float64():
     samples = tb.Prior.width_scaled(nn.Linear(2, 1)).sample(30, tb.Gaussian(1.0))
-    improvement = qLogExpectedImprovement(PosteriorModel(samples, dtype=torch.float32), 0.0)
+    improvement = botorch.acquisition.qLogExpectedImprovement(
+        ours.PosteriorModel(samples, dtype=torch.float32), 0.0
+    )
     x = torch.randn(3, 2, 2, dtype=torch.float64)
     twice = torch.cat([x[:, :1], x[:, :1]], 1)
     assert_close(improvement(twice), improvement(x[:, :1]), rtol=0, atol=0.1)
     assert torch.autograd.grad(improvement(x.requires_grad_()).sum(), x)[0].abs().sum() > 0
     with pytest.raises(TypeError, match=r"takes a tb\.Posterior"):
-        PosteriorModel(samples.model)
+        ours.PosteriorModel(samples.model)

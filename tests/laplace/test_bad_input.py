@@ -182,7 +182,11 @@ def diverged():
         (lambda: Net(lambda m, x: m.a(x) + m.b, a=mlp(), b=WIDE_BIAS), r"model.float\(\)"),
         (lambda: Net(lambda m, x: m.a(x.cumsum(0)), a=mlp()), "batch_first"),
         (lambda: nn.LazyLinear(2), "lazy"),
-        (lambda: torch.jit.script(mlp()), "TorchScript"),
+        pytest.param(
+            lambda: torch.jit.script(mlp()),
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         (holding_a_lambda, "original's a.weight"),
         (diverged, "2.bias holds NaN or infinity"),
     ],

@@ -3,12 +3,18 @@
 from typing import Any
 
 import torch
-from botorch.models.model import Model
-from botorch.posteriors import GPyTorchPosterior
-from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
 from ..predicting import Posterior
+
+try:
+    from botorch.models.model import Model
+    from botorch.posteriors import GPyTorchPosterior
+    from gpytorch.distributions import MultivariateNormal
+except (ImportError, AttributeError) as error:  # GPyTorch calls torch.jit.script, which 2.16 lacks.
+    raise ImportError(
+        f'BoTorch did not load ({error}): pip install ".[botorch]" "torch<2.15"'
+    ) from error
 
 _JITTER = 1e-6  # Of the variance. With fewer draws than points, the covariance is singular.
 
