@@ -72,14 +72,14 @@ def run(flags: dict[str, Any]) -> None:
 
 
 def sample(
-    model: nn.Module, train: Data, test: Data, passes: int, lr: float
+    model: nn.Module, train: Data, test: Data, passes: int, lr: float, offset: int = DECAY_OFFSET
 ) -> list[dict[str, float]]:
     """The scores of the average so far, some times in each pass."""
     (x, y), likelihood, prior = train, tb.Bernoulli(), tb.Prior(model, {"*": Laplace(0, 1)})
     steps_a_pass, history = -(-len(x) // BATCH), []
     sampler = tb.SGLD(model.parameters(), lr, num_data=len(x), weight_decay=0)
     steps, every = passes * steps_a_pass, max(1, steps_a_pass // _LOOKS_A_PASS)
-    decay = tb.PolynomialDecay(sampler, DECAY_OFFSET)
+    decay = tb.PolynomialDecay(sampler, offset)
     batches = itertools.chain(*(torch.randperm(len(x)).split(BATCH) for _ in range(passes)))
     average = tb.RunningAverage(model, test[0], likelihood)
     with average.collect(sampler, every=every):

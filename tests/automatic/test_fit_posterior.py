@@ -78,7 +78,9 @@ def test_mistakes_are_named():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["diabetes", "boston"])
-def test_one_hidden_layer_on_a_real_table_is_good_at_the_first_call(name):
+def test_one_hidden_layer_on_a_real_table_is_good_at_the_first_call(name, request):
+    torch.set_num_threads(2)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
     path = Path(os.environ.get("TORCH_BAYES_DATA", ""), "uci/bostonHousing/data.csv")
     if name == "diabetes":
         from sklearn.datasets import load_diabetes
