@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gc
 import os
+import signal
 import sys
 from unittest import mock
 
@@ -26,6 +27,8 @@ settings.load_profile("seeded")
 # The tensors are small, and spinning threads slow a busy machine many times over.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # For scikit-learn, and for the processes started.
+# A shell's background job ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ POOL = torch.arange(4.0).unsqueeze(1)
 
 def test_noise_has_the_given_sd():
     moved = tb.NoisyInputs(0.3)(torch.ones(20_000, 1)) - 1
-    assert stats.kstest(moved.flatten().numpy(), "norm", (0, 0.3)).pvalue > 1e-4
+    assert stats.kstest(moved.flatten().numpy(), stats.norm(0, 0.3).cdf).pvalue > 1e-4
 
 
 def test_mixtures_lie_evenly_between_two_inputs():

@@ -94,7 +94,8 @@ def assert_within_error(replicates, expected, *, resolves=None):
     ``resolves`` is a discrepancy that this many replicates must be sure to catch.
     """
     replicates = replicates.detach().double()
-    tolerance = 4.5 * replicates.std(0) / len(replicates) ** 0.5
+    rounding = 1e-14 * replicates.mean(0).abs()  # All that is left where the replicates are equal.
+    tolerance = 4.5 * replicates.std(0) / len(replicates) ** 0.5 + rounding
     miss = (replicates.mean(0) - expected).abs()
     assert (miss <= tolerance).all(), f"{replicates.mean(0)} is not {expected} ± {tolerance}"
     if resolves is not None:

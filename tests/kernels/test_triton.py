@@ -90,7 +90,9 @@ def test_it_compiles_for_an_h100(kernel, momentum, scaled, planned, tmp_path, mo
     signature |= dict.fromkeys(kernel._NUMBERS.split(), "*fp64" if planned else "i64")
     signature |= {"step": "*i64" if planned else "i32"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel._update, signature, constants)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", 90, 32), options={"enable_fp_fusion": True}
+    )
     assert re.search(r"ld\.global\.v[24]", compiled.asm["ptx"])  # Several weights in one load.
 
 

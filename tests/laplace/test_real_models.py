@@ -137,6 +137,7 @@ def test_distilbert():
 @pytest.mark.parametrize("structure", ["full", "kron", "diag"])
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
 @pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="laplace-torch needs TorchScript")
 def test_laplace_torch_agrees(structure, subset, task):
     peer = pytest.importorskip("laplace")
     bias = structure != "kron"  # The peer splits a bias from its weight's block.

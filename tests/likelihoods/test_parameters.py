@@ -161,7 +161,9 @@ def test_arviz_leaves_one_out():
     assert_close(torch.tensor(found["narrow"].log_likelihood["y"].values), expected)
     exact = d.Normal((y.sum() - y) / 20, (1 + 1 / 20) ** 0.5).log_prob(y).sum().item()
     # The sum's Monte Carlo error is about √(2·p_loo/draws).
-    assert arviz.loo(found["right"]).elpd_loo == pytest.approx(exact, abs=4.5 * 0.1)
+    loo = arviz.loo(found["right"])
+    elpd = loo.elpd_loo if arviz.__version__.startswith("0.") else loo.elpd
+    assert elpd == pytest.approx(exact, abs=4.5 * 0.1)
     assert list(arviz.compare(found).index) == ["right", "narrow"]
 
 

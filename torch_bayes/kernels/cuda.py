@@ -86,6 +86,7 @@ def _launch(updates: Sequence[Update], step: int | Tensor) -> None:
         STACKED=isinstance(first.key, Tensor),
         QUADS=_QUADS,
         num_warps=_WARPS,
+        enable_fp_fusion=True,  # Triton 3.9 warns that its default will change.
     )
 
 
