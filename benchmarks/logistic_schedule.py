@@ -13,7 +13,7 @@ from torch import nn
 
 from torch_bayes.recipes.papers import logistic, logistic_data
 
-RATES, OFFSETS, SEEDS = (0.05, 0.1, 0.2, 0.4), (15, 150, 1500), range(5)
+RATES, OFFSETS, SEEDS = (0.2, 0.4, 0.8, 1.6), (15, 150, 1500, 15_000), range(5)
 
 
 def main() -> None:

@@ -31,8 +31,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     text = "a folder with a9a, or a LIBSVM file; NAME.t is its test set (default: a bundled set)"
     parser.add_argument("--data", metavar="PATH", type=user_path, help=text)
     parser.add_argument("--passes", type=number(int, 1), default=10, help="(default: 10)")
-    text = f"at the start; it falls as (1 + step/{DECAY_OFFSET})^−0.55 (default: 0.2)"
-    parser.add_argument("--lr", type=number(float, 0, above=True), default=0.2, help=text)
+    text = f"at the start; it falls as (1 + step/{DECAY_OFFSET})^−0.55 (default: 0.8)"
+    parser.add_argument("--lr", type=number(float, 0, above=True), default=0.8, help=text)
 
 
 def run(flags: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from .model import HIDDEN, Data
 METHODS = ("sgd", "sgld", "sghmc", "hmc", "laplace", "gp", "student")
 MOST_TRAINING_ROWS = {"gp": 10_000, "hmc": 20_000}
 _ROWS_TO_TUNE_A_GP, _MOST_INPUTS_FOR_RELEVANCE = 700, 30
+_DECAYS = (0.1, 1.0, 10.0)  # SGD's weight decay, times the number of rows.
 
 
 @dataclasses.dataclass
@@ -42,21 +43,13 @@ class Methods:
         return getattr(self, name)()
 
     def sgd(self) -> OneNetwork:
-        """The baseline: one network, and one noise level from a tenth of the rows, held back."""
-        (x, y), model, steps = self.data, self._network(nn.Tanh()), self._steps(4000)
-        order = torch.randperm(len(x))
-        held, used = order.tensor_split([max(2, len(x) // 10)])
-        optimizer = torch.optim.SGD(model.parameters(), 0.03, 0.9, weight_decay=0.3 / len(used))
-        scheduler = CosineAnnealingLR(optimizer, steps)
-        for _ in range(steps):
-            rows = used[torch.randint(len(used), (64,))]
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x[rows]), y[rows]).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            scheduler.step()
-        noise = nn.functional.mse_loss(model(x[held]), y[held]).sqrt().item()
-        return OneNetwork(model, tb.Gaussian(max(noise, 1e-3)))
+        """The baseline: one network, whose weight decay and noise level a held-back tenth sets."""
+        x, y = self.data
+        held, used = torch.randperm(len(x)).tensor_split([max(2, len(x) // 10)])
+        models = [self._trained((x[used], y[used]), decay) for decay in _DECAYS]
+        errors = [nn.functional.mse_loss(model(x[held]), y[held]).sqrt().item() for model in models]
+        noise = min(errors)
+        return OneNetwork(models[errors.index(noise)], tb.Gaussian(max(noise, 1e-3)))
 
     def sgld(self) -> tb.Samples:
         return self._sgld_samples
@@ -113,6 +106,18 @@ class Methods:
     @functools.cached_property
     def _sgld_samples(self) -> tb.Samples:
         return chains.cyclical(chains.SGLD, self.data, self.effort)
+
+    def _trained(self, data: Data, decay: float) -> nn.Module:
+        (x, y), model, steps = data, self._network(nn.Tanh()), self._steps(4000)
+        optimizer = torch.optim.SGD(model.parameters(), 0.03, 0.9, weight_decay=decay / len(x))
+        scheduler = CosineAnnealingLR(optimizer, steps)
+        for rows in torch.randint(len(x), (steps, 64)):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x[rows]), y[rows]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+        return model
 
     def _network(self, units: nn.Module, outputs: int = 1) -> nn.Module:
         inputs = self.data[0].shape[1]

@@ -56,7 +56,7 @@ class Regressions(Fits):
             prediction = self.estimator.predictive(inputs.frame())
             centre, unit = float(self.estimator.centre_), float(self.estimator.unit_)
         else:
-            prediction = self._predictor(method).predict(self._scaling.inputs(inputs.spread()))
+            prediction = self._predictor(method).predict(self._scaled(method, inputs))
             centre, unit = self._scaling.centre, self._scaling.unit
         targets = ((y - centre) / unit).to(prediction.mean).unsqueeze(1)
         intervals = _intervals(prediction, centre, unit)
@@ -66,7 +66,7 @@ class Regressions(Fits):
         if method == AUTO:
             return self.estimators_answer(self.estimator, inputs)
         predictor, scaling = self._predictor(method), self._scaling
-        each = map(predictor.predict, scaling.inputs(inputs.spread()).split(ROWS_AT_ONCE))
+        each = map(predictor.predict, self._scaled(method, inputs).split(ROWS_AT_ONCE))
         return torch.cat([_intervals(own, scaling.centre, scaling.unit) for own in each])
 
     @staticmethod
@@ -114,16 +114,25 @@ class Regressions(Fits):
     def _scaling(self) -> Scaling:
         return Scaling(self.inputs.spread(), self.y)
 
-    @functools.cached_property
-    def _methods(self) -> Methods:
-        data = self._scaling.inputs(self.inputs.spread()), self._scaling.targets(self.y)
+    def _scaled(self, method: str, inputs: Inputs) -> Tensor:
+        # A line in an input is a curve in its rank, which SGD's one network would not quite learn.
+        return self._scaling.inputs(inputs.spread(), with_values=method == "sgd")
+
+    def _methods_for(self, method: str) -> Methods:
+        data = self._scaled(method, self.inputs), self._scaling.targets(self.y)
         return Methods(data, self.effort, self.seed)
 
+    @functools.cached_property
+    def _sgld_methods(self) -> Methods:
+        """The student learns from the draws that ``sgld`` has taken."""
+        return self._methods_for("sgld")
+
     def _predictor(self, method: str) -> tb.Posterior | OneNetwork:
+        methods = self._sgld_methods if method in ("sgld", "student") else self._methods_for(method)
         try:
             with warnings.catch_warnings():  # The next Gibbs step raises the same words.
                 warnings.filterwarnings("ignore", "The chain has diverged")
-                return self._methods.fit(method)
+                return methods.fit(method)
         except (tb.DivergenceError, MemoryError) as error:
             raise UsageError(
                 f"{method} failed on this table. {error}\nLeave it out of --methods, and add "

@@ -22,8 +22,12 @@ class Scaling:
         self.centre, self.unit = y.mean().item(), y.std().item() or 1.0
         self._columns = [_Column(column) for column in x.T.numpy()]
 
-    def inputs(self, x: Tensor) -> Tensor:
-        columns = [scale(own) for scale, own in zip(self._columns, x.T.numpy(), strict=True)]
+    def inputs(self, x: Tensor, *, with_values: bool = False) -> Tensor:
+        """``with_values`` adds each input a second time, only standardised."""
+        pairs = list(zip(self._columns, x.T.numpy(), strict=True))
+        columns = [column.evened(own) for column, own in pairs]
+        if with_values:
+            columns += [column.standardised(own) for column, own in pairs]
         return torch.from_numpy(np.stack(columns, 1)).clamp(-_FURTHEST, _FURTHEST).float()
 
     def targets(self, y: Tensor) -> Tensor:
@@ -33,7 +37,7 @@ class Scaling:
 class _Column:
     def __init__(self, values: np.ndarray) -> None:
         values = np.zeros(1) if np.isnan(values).all() else values[~np.isnan(values)]
-        self.median = np.median(values)
+        self.median, self.mean = np.median(values), values.mean()
         self.levels, places, counts = np.unique(values, return_inverse=True, return_counts=True)
         ranks = counts.cumsum() - counts / 2
         if len(self.levels) == 1:  # These rows say nothing of it, so it becomes zero.
@@ -43,7 +47,10 @@ class _Column:
         blend = self._blend(values)
         self.centre, self.unit = blend.mean(), blend.std()
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        return (np.nan_to_num(values, nan=self.median) - self.mean) * self.slope / _LINEAR_SHARE
+
+    def evened(self, values: np.ndarray) -> np.ndarray:
         return (self._blend(np.nan_to_num(values, nan=self.median)) - self.centre) / self.unit
 
     def _blend(self, values: np.ndarray) -> np.ndarray:

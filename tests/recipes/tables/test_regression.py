@@ -86,13 +86,8 @@ def test_each_method_comes_near_the_true_noise(tmp_path, method):
 
 @pytest.mark.slow
 @pytest.mark.chaotic
-@pytest.mark.xfail(
-    reason="SGD does not quite undo the inputs' ranks: its RMSE is 22.1",
-    raises=pytest.fail.Exception,  # A recipe that ends in an error raises AssertionError.
-)
 def test_sgds_rmse_is_that_of_the_true_noise(tmp_path):
-    if (rmse := scores_on_many_rows(tmp_path, "sgd")["rmse"]) > NOISE * (1 + 4.5 * 0.016):
-        pytest.fail(f"The RMSE is {rmse:.2f}, and the noise {NOISE}.")
+    assert scores_on_many_rows(tmp_path, "sgd")["rmse"] == pytest.approx(NOISE, rel=4.5 * 0.016)
 
 
 @pytest.mark.slow

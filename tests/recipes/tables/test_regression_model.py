@@ -73,4 +73,7 @@ def test_scaling_forgets_units_and_keeps_far_rows_far():
     assert stats.iqr(seen[:, 0].numpy()) > 1
     assert far[0] > 3 * seen[:, 0].max()
     assert far[2] == 0
+    plain = ((skewed - skewed.mean()) / skewed.std(correction=0)).float()
+    expected = torch.cat([seen, plain, plain, 0 * plain], 1)
+    torch.testing.assert_close(scaling.inputs(x, with_values=True), expected)
     torch.testing.assert_close(scaling.centre + scaling.unit * scaling.targets(y)[:, 0], y.float())
