@@ -203,7 +203,9 @@ def test_hmc_on_a_network_with_gibbs_steps_is_good_though_its_weights_disagree(s
     data = (x := torch.randn(30, 1)), (2 * x).sin() + 0.3 * torch.randn(30, 1)
 
     def hmc(params):
-        return tb.HMC(params, 0.05, num_data=30, prior_precision=1.0, num_leapfrog=40, warmup=200)
+        # At the default acceptance, up to 3% of the trajectories diverge, which is not "good".
+        settings = {"num_leapfrog": 40, "warmup": 200, "target_acceptance": 0.9}
+        return tb.HMC(params, 0.05, num_data=30, prior_precision=1.0, **settings)
 
     # One chain's temperature has a standard error of 0.2. That of 32 is under 0.04, so a right
     # run is more than four standard errors inside the range that counts as pinned.

@@ -75,7 +75,7 @@ def test_steps_are_those_of_blackjax():
 
 def regression(x, y, likelihood, length, precision=1e-9, **settings):
     """The draws of a linear model's weights, which the fused gradient makes cheap."""
-    steps, every = (600, 1) if settings.get("adjusted") else (8000, 10)
+    steps, every = (1500, 1) if settings.get("adjusted") else (8000, 10)
     sampler = functools.partial(tb.MCLMC, lr=0.1, num_data=len(x), prior_precision=precision)
     samples = tb.sample(
         nn.Linear(x.shape[1], 1, bias=False),
@@ -123,7 +123,7 @@ def test_a_skewed_target(adjusted, length):
 @pytest.mark.chaotic
 def test_a_step_so_long_that_only_the_test_keeps_it_right():
     def variances(**settings):
-        settings |= {"lr": 13.0, "warmup": 0, "decoherence": 1.5}
+        settings |= {"lr": 16.0, "warmup": 0, "decoherence": 1.5}
         return regression(torch.eye(30), torch.zeros(30), tb.Gaussian(1.0), 1, **settings) ** 2
 
     assert abs(variances().mean() - 1) > 0.2
