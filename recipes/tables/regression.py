@@ -118,17 +118,16 @@ class Regressions(Fits):
         # A line in an input is a curve in its rank, which SGD's one network would not quite learn.
         return self._scaling.inputs(inputs.spread(), with_values=method == "sgd")
 
-    def _methods_for(self, method: str) -> Methods:
-        data = self._scaled(method, self.inputs), self._scaling.targets(self.y)
+    @functools.cached_property
+    def _methods(self) -> Methods:
+        data = self._scaling.inputs(self.inputs.spread()), self._scaling.targets(self.y)
         return Methods(data, self.effort, self.seed)
 
-    @functools.cached_property
-    def _sgld_methods(self) -> Methods:
-        """The student learns from the draws that ``sgld`` has taken."""
-        return self._methods_for("sgld")
-
     def _predictor(self, method: str) -> tb.Posterior | OneNetwork:
-        methods = self._sgld_methods if method in ("sgld", "student") else self._methods_for(method)
+        methods = self._methods
+        if method == "sgd":
+            data = self._scaled(method, self.inputs), methods.data[1]
+            methods = Methods(data, self.effort, self.seed)
         try:
             with warnings.catch_warnings():  # The next Gibbs step raises the same words.
                 warnings.filterwarnings("ignore", "The chain has diverged")

@@ -1,12 +1,14 @@
 """The verdict both ways: it names each planted fault, and leaves right chains in peace."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import torch_bayes as tb
+from torch_bayes.diagnostics import findings
 
 N, SIZE = 1000, 20
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
@@ -213,3 +215,14 @@ def test_hmc_on_a_network_with_gibbs_steps_is_good_though_its_weights_disagree(s
     samples = tb.sample(model, tb.Gaussian(0.3), data, gibbs=True, **options)
     verdict = tb.diagnose(samples, data, sampler=hmc)
     assert verdict.status == "good", verdict
+
+
+@pytest.mark.parametrize(("start", "others", "drifts"), [(2, 2, 0), (4, 2, 1), (2, 0, 1)])
+def test_a_calm_chains_drift_is_measured_in_the_usual_chains_spread(start, others, drifts):
+    """Its second half has an sd of 0.1, and the others' 1."""
+    losses = [[start] * 50 + [0.1, -0.1] * 25, *[[1, -1] * 50] * others]
+    readings = {
+        chain: [SimpleNamespace(loss=loss, weight_norm=1.0, step=100) for loss in own]
+        for chain, own in enumerate(losses)
+    }
+    assert len(list(findings._drifts(SimpleNamespace(readings=readings)))) == drifts

@@ -204,14 +204,14 @@ def _drifts(figures: Figures) -> Iterator[_Drift]:
         }
         moves = torch.cat([values.diff() for values in series.values()])
         is_steady = bool(moves.sum().abs() > _SURE * moves.norm())
+        spreads = torch.stack([values[len(values) // 2 :].std() for values in series.values()])
         # Among many chains, one is calm for its second half by chance, and would seem to drift.
-        usual = torch.stack([own[len(own) // 2 :].std() for own in series.values()]).nanmedian()
-        for chain, values in series.items():
-            early, late = values[: len(values) // 3].mean(), values[len(values) // 2 :]
-            spread = late.std().maximum(usual)
-            if (gap := (early - late.mean()).abs()) > _DRIFT * spread:
+        spreads = spreads.maximum(spreads.nanmedian())
+        for (chain, values), spread in zip(series.items(), spreads, strict=True):
+            early, late = values[: len(values) // 3].mean(), values[len(values) // 2 :].mean()
+            if (gap := (early - late).abs()) > _DRIFT * spread:
                 yield _Drift(
-                    f"chain {chain}'s {name} went from {early:.4g} to {late.mean():.4g}. Raise "
+                    f"chain {chain}'s {name} went from {early:.4g} to {late:.4g}. Raise "
                     f"burn_in to {figures.readings[chain][-1].step:,} or more.",
                     is_steady or bool(gap > _SURE_DRIFT * spread),
                 )
